@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
-use pipewright::handlers::framing::{
+use pipewright::framing::{
     Batch, Codec, Cutter, Delimiter, FixedLength, FramerOptions, Json, LengthField, Line, Mllp,
     Syslog, Varint,
 };

@@ -8,6 +8,7 @@ pub mod config;
 pub mod daemon;
 pub mod document;
 pub mod engine;
+pub mod framing;
 pub mod handlers;
 pub mod stats;
 pub mod upstream;

@@ -1,7 +1,7 @@
 //! A control request is refused with a reason, or means what the client would write for it.
 #![no_main]
 
-use pipewright::daemon::control::parse_request;
+use pipewright::daemon::admin::control::parse_request;
 
 libfuzzer_sys::fuzz_target!(|line: &[u8]| {
     match parse_request(line) {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
 use pipewright::engine::Frames;
-use pipewright::handlers::framing::*;
+use pipewright::framing::*;
 use reads::reads;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};

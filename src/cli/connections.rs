@@ -8,7 +8,7 @@ use super::table::Column::{Left, Right};
 use super::table::{Cell, Table, WARNING};
 use super::units::{age, bytes, count};
 use crate::config::Source;
-use crate::daemon::report::{Connection, Stalled};
+use crate::daemon::admin::report::{Connection, Stalled};
 
 pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
     remote.talk(source, |daemon| {
@@ -57,8 +57,8 @@ fn table(connections: &[Connection]) -> Table<12> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::operations::Operations;
-    use crate::daemon::operations::fake::Fake;
+    use crate::daemon::admin::operations::Operations;
+    use crate::daemon::admin::operations::fake::Fake;
 
     #[test]
     fn a_row_shows_units_and_the_stalled_side() {

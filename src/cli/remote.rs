@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::failure::Failure;
 use crate::config::Source;
-use crate::daemon::control::{self, Client};
+use crate::daemon::admin::control::{self, Client};
 
 const WHAT_TO_SET: &str = "Set `control = \"/path/to/control.sock\"` under [admin] in the daemon's \
                            config, and give this command that config with --config, or that path \
@@ -91,8 +91,8 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
-    use crate::daemon::operations::ReloadError;
-    use crate::daemon::operations::fake::Fake;
+    use crate::daemon::admin::operations::ReloadError;
+    use crate::daemon::admin::operations::fake::Fake;
 
     #[test]
     fn a_broken_config_still_leads_to_the_daemon_and_its_verdict() {

@@ -11,8 +11,8 @@ use super::table::Column::{Left, Right};
 use super::table::{BAD, Cell, GOOD, Table, WARNING, escaped};
 use super::units::{age, bytes, count};
 use crate::config::Source;
-use crate::daemon::control::Client;
-use crate::daemon::report::{ServerState, Status, UpstreamStatus};
+use crate::daemon::admin::control::Client;
+use crate::daemon::admin::report::{ServerState, Status, UpstreamStatus};
 use crate::stats::{CloseReason, Counter};
 
 /// A rate needs two readings, and this is the wait for the second.
@@ -235,8 +235,8 @@ impl Readings<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::operations::Operations;
-    use crate::daemon::operations::fake::Fake;
+    use crate::daemon::admin::operations::Operations;
+    use crate::daemon::admin::operations::fake::Fake;
 
     /// The screen, with each run of spaces as one.
     fn screen_after(change: impl FnOnce(&mut Status)) -> String {

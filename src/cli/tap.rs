@@ -7,8 +7,8 @@ use super::remote::{self, Remote};
 use super::table::escaped;
 use super::units::count;
 use crate::config::Source;
-use crate::daemon::control::TapEvent;
-use crate::daemon::report::{Direction, Tapped};
+use crate::daemon::admin::control::TapEvent;
+use crate::daemon::admin::report::{Direction, Tapped};
 
 #[derive(clap::Args)]
 pub struct Args {

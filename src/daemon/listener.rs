@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use super::admin::status::Identity;
 use super::pools::Pools;
-use super::tap::Tap;
 use crate::config::ListenerPlan;
 use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, StreamOptions};
 use crate::handlers::{
@@ -15,15 +15,6 @@ use crate::values::Address;
 
 /// A source address costs an attacker nothing, so sessions have a cap of their own by default.
 const DEFAULT_SESSIONS: usize = 65_536;
-
-/// What a listener keeps for as long as its name is in the config.
-pub struct Identity {
-    pub counters: Arc<Counters>,
-    /// Apart from the sessions, so that a flood of those cannot keep stream clients out.
-    pub streams: Arc<ChannelGroup>,
-    pub sessions: Arc<ChannelGroup>,
-    pub tap: Arc<Tap>,
-}
 
 /// What listeners are prepared with.
 pub struct Surroundings<'a> {

@@ -6,7 +6,7 @@ use std::sync::mpsc::sync_channel;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::relief;
+use super::memory_limit;
 use crate::config::RuntimeOptions;
 use crate::engine::{Budget, EventLoop, EventLoopGroup, LoopHandle, LoopSettings};
 
@@ -43,7 +43,7 @@ impl Loops {
         let (workers, settings) = (loops.workers.clone(), loops.settings.clone());
         thread::Builder::new()
             .name("relief".into())
-            .spawn(move || relief::run(&alarms, &workers, &settings.budget))?;
+            .spawn(move || memory_limit::run(&alarms, &workers, &settings.budget))?;
         Ok(loops)
     }
 

@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
 
+use super::admin::status::{self, Catalogue};
 use super::loops::Loops;
 use super::services::{STDIO_PORT, Services};
 use super::sockets::Sockets;
-use super::status::{self, Catalogue};
-use super::systemd::Systemd;
+use super::sockets::systemd::Systemd;
 use super::{logging, shutdown};
 use crate::config::{ListenerPlan, Plan, RuntimeOptions};
 use crate::engine::{Addresses, bridge_stdio};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use socket2::{Domain, Socket, Type};
 
-use super::binding::warn_if_clamped;
+use super::sockets::binding::warn_if_clamped;
 use crate::config::{Plan, UpstreamPlan};
 use crate::engine::StreamOptions;
 use crate::handlers::{Target, prepare_upstream};

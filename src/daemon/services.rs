@@ -9,16 +9,16 @@ use std::sync::mpsc::channel;
 
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::admin::status::{Catalogue, KernelDrops, ListenerEntry};
 use super::listener::{Listener, Surroundings};
 use super::loops::{Loops, PATIENCE};
 use super::pools::Pools;
 use super::sockets::Sockets;
-use super::status::{Catalogue, KernelDrops, ListenerEntry};
-use super::wanted::{self, Owner, SocketKey, Wanted};
+use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
 use crate::config::{ListenerPlan, Plan};
 use crate::engine::{Bound, ChannelId, EventLoopGroup, LoopHandle};
 use crate::stats::CloseReason;
-use crate::upstream::{Network, Pool, dealer};
+use crate::upstream::{Network, Pool, send};
 use crate::values::Address;
 
 /// The local port on which `pipe` serves standard input. No config can name it.
@@ -97,7 +97,7 @@ impl Services {
             let unchanged = Arc::new(unchanged.cloned().collect());
             self.loops
                 .workers
-                .broadcast(move |event_loop| dealer::close_unused(event_loop, &unchanged));
+                .broadcast(move |event_loop| send::close_unused(event_loop, &unchanged));
         }
         Ok(Applied { catalogue: self.catalogue(plan, &wanted), notes })
     }

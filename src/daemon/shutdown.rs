@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::services::Services;
-use super::wanted::SocketKey;
+use super::sockets::wanted::SocketKey;
 use crate::engine::{ChannelId, EventLoop};
 use crate::handlers::Stop;
 use crate::stats::CloseReason;
-use crate::upstream::dealer;
+use crate::upstream::send;
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
 
@@ -24,7 +24,7 @@ pub fn drain(
         services.stop_serving(|key: &SocketKey| !key.address.is_local(), CloseReason::Shutdown);
     services.sockets.let_go(|key| stopped.contains(key));
     services.loops.workers.broadcast(|event_loop| {
-        dealer::stop(event_loop);
+        send::stop(event_loop);
         working_channels(event_loop).into_iter().for_each(|id| event_loop.notify(id, Stop));
     });
     // A client may be on its way from one loop to another while they are asked, so ask thrice.
@@ -56,8 +56,7 @@ fn working_channels(event_loop: &EventLoop) -> Vec<ChannelId> {
 }
 
 fn is_busy(event_loop: &mut EventLoop) -> bool {
-    event_loop.channels().any(|(_, channel)| !channel.is_background())
-        || dealer::is_busy(event_loop)
+    event_loop.channels().any(|(_, channel)| !channel.is_background()) || send::is_busy(event_loop)
 }
 
 fn cut_short(services: &Services) {
@@ -73,7 +72,7 @@ fn cut_short(services: &Services) {
     };
     // Clients first, so that what they hold is counted with the queues.
     let connections: usize = services.loops.ask(close(true)).iter().sum();
-    services.loops.ask(dealer::abandon);
+    services.loops.ask(send::abandon);
     services.loops.ask(close(false));
     services.loops.ask(|_| ());
     tracing::warn!(connections, "stopping without waiting any longer");

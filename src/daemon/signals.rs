@@ -8,7 +8,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
-use super::inspector::Request;
+use super::admin::inspector::Request;
 
 /// After a second signal, the main thread has this long to count and log what is left.
 const LAST_WORDS: Duration = Duration::from_millis(500);

@@ -9,15 +9,15 @@ use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::endpoints::{self, Endpoints};
-use super::inspector::{Inspector, ReloadOutcome, Request};
+use super::admin::endpoints::{self, Endpoints};
+use super::admin::inspector::{Inspector, ReloadOutcome, Request};
+use super::admin::operations::{Operations, ReloadError};
+use super::admin::status::ListenerEntry;
 use super::logging::{self, Logging};
 use super::loops::Loops;
-use super::operations::{Operations, ReloadError};
 use super::services::Services;
 use super::sockets::Sockets;
-use super::status::ListenerEntry;
-use super::systemd::{self, Systemd};
+use super::sockets::systemd::{self, Systemd};
 use super::watch::Watcher;
 use super::{shutdown, signals};
 use crate::config::{LogFormat, Plan, RuntimeOptions, Source};

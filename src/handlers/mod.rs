@@ -1,45 +1,21 @@
 //! The handlers that a config can name: one file each, and one line in the registry.
 
-mod access;
-mod assembly;
-mod dealing;
-mod delivery;
-mod discard;
-mod dry_run;
-mod echo;
-mod filter;
-mod forward;
-mod framer;
-pub mod framing;
-mod idle;
-mod insert;
-mod ip_filter;
-mod kind;
-mod limit;
-mod logging;
-mod mirror;
-mod networks;
-mod order;
-mod preamble;
-pub mod proxy_protocol;
-mod refusal;
+mod admission;
+mod connection;
+mod frames;
+mod output;
 mod registry;
-mod relay;
 pub mod route;
-mod scratch;
-mod shadow;
-mod site;
-mod spec;
-mod target;
+mod setup;
 #[cfg(test)]
 mod tests;
-mod throttle;
 
-pub use assembly::{is_one_way, prepare_accept, prepare_listener, prepare_upstream};
-pub use dealing::{DealtTo, Stop};
-pub use kind::{Kind, PipelineReader, PipelineSchema, Place};
-pub use order::{check_handlers, check_listener_pipeline};
+pub use admission::proxy_protocol;
+pub use output::frame_forward::{DealtTo, Stop};
 pub use registry::KINDS;
-pub use site::{Lasting, Site, Transport};
-pub use spec::{CANNOT_REBUILD, Destination, Destinations, Entries, Entry, Flow, Spec};
-pub use target::{Per, Target};
+pub use setup::assembly::{is_one_way, prepare_accept, prepare_listener, prepare_upstream};
+pub use setup::build_context::{Lasting, Site, Transport};
+pub use setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
+pub use setup::order::{check_handlers, check_listener_pipeline};
+pub use setup::spec::{CANNOT_REBUILD, Destination, Destinations, Entries, Entry, Flow, Spec};
+pub use setup::target::{Per, Target};

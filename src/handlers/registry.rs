@@ -1,11 +1,12 @@
 //! Every handler. The config, `check`, `handlers`, `schema` and the reference all read this list.
 
-use super::framing::{Delimiter, FixedLength, Json, LengthField, Line, Mllp, Syslog, Varint};
-use super::kind::Kind;
-use super::{
-    discard, echo, filter, forward, framer, idle, insert, ip_filter, limit, logging, mirror,
-    proxy_protocol, route, throttle,
-};
+use super::admission::{ip_filter, limit, proxy_protocol};
+use super::connection::{idle, logging, throttle};
+use super::frames::{filter, framer, insert};
+use super::output::{discard, echo, forward, mirror};
+use super::route;
+use super::setup::kind::Kind;
+use crate::framing::{Delimiter, FixedLength, Json, LengthField, Line, Mllp, Syslog, Varint};
 
 #[rustfmt::skip]
 pub static KINDS: &[Kind] = &[

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::dial::is_shortage;
+use super::connect::dial::is_shortage;
 use super::options::{HealthOptions, UpstreamOptions};
 use super::pool::Pool;
 use super::probe::probe;

@@ -2,8 +2,7 @@
 
 mod balance;
 mod connect;
-pub mod dealer;
-mod dial;
+mod dry_run;
 mod hashing;
 mod health;
 mod key;
@@ -11,15 +10,13 @@ mod network;
 mod options;
 mod pool;
 mod probe;
-mod proxy_header;
-mod rehearsal;
-mod resolve;
-mod roster;
+pub mod send;
 mod server;
-mod tunnel;
+mod server_list;
 
-pub use connect::{Connection, connect};
-pub use dial::Ticket;
+pub use connect::dial::Ticket;
+pub use connect::search::{Connection, connect};
+pub use dry_run::Rehearsal;
 pub use key::Key;
 pub use network::Network;
 pub use options::{
@@ -27,6 +24,5 @@ pub use options::{
     UpstreamOptions,
 };
 pub use pool::Pool;
-pub use rehearsal::Rehearsal;
-pub use roster::{Member, Wire};
 pub use server::Server;
+pub use server_list::{Member, Wire};

@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use arc_swap::ArcSwap;
 
+use super::connect::resolve::HostName;
 use super::network::Network;
 use super::options::{OnDown, UpstreamOptions};
-use super::resolve::HostName;
-use super::roster::{Member, Roster, View, Wire};
 use super::server::Server;
+use super::server_list::{Member, Roster, View, Wire};
 use crate::engine::{EventLoop, Repeat};
 use crate::stats::{CloseReason, Counters};
 

@@ -6,10 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::dial::{Dial, Ticket};
+use super::connect::dial::{Dial, Ticket};
 use super::options::HealthOptions;
 use super::pool::Pool;
-use super::roster::Roster;
+use super::server_list::Roster;
 use crate::engine::{
     Bootstrap, ChannelId, Context, Event, EventLoop, Inbound, Message, Pipeline, Profile,
     StreamOptions, TimerId,

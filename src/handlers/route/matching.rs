@@ -9,7 +9,7 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use super::hello::Hello;
-use crate::handlers::networks::Networks;
+use crate::handlers::admission::networks::Networks;
 use crate::values::{ByteString, Cidr, Host, text_value};
 
 /// A server name to match, in lower case and without a final dot.

@@ -10,12 +10,12 @@ use super::matching::{Matchers, ServerName, Table};
 use super::switch::{self, Routes};
 use crate::document::{Node, Report, Span, later};
 use crate::engine::Initializer;
-use crate::handlers::assembly::prepare_branch;
-use crate::handlers::forward::{self, Forward};
-use crate::handlers::kind::{Kind, PipelineReader, PipelineSchema, Place};
-use crate::handlers::site::Site;
-use crate::handlers::spec::{Entries, Entry, Flow, Spec};
-use crate::handlers::target::{Per, Target};
+use crate::handlers::output::forward::{self, Forward};
+use crate::handlers::setup::assembly::prepare_branch;
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
+use crate::handlers::setup::spec::{Entries, Entry, Flow, Spec};
+use crate::handlers::setup::target::{Per, Target};
 use crate::values::{ByteString, Cidr, List, Timeout, non_empty};
 
 pub const KIND: Kind = Kind::with_reader::<Router>(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::matching::{Choice, Client, Table};
 use crate::engine::{Context, Initializer, Pipeline};
-use crate::handlers::preamble::{Cutoff, Examiner, Preamble, Verdict};
+use crate::handlers::admission::preamble::{Cutoff, Examiner, Preamble, Verdict};
 use crate::stats::Refusal;
 use crate::values::Timeout;
 

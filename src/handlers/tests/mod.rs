@@ -2,6 +2,7 @@
 
 mod admission;
 mod ends;
+mod framer;
 mod frames;
 mod idle;
 mod logging;

@@ -1,5 +1,5 @@
 use super::*;
-use crate::handlers::proxy_protocol::Header;
+use crate::handlers::admission::proxy_protocol::Header;
 
 const PROXY: &str = "10.0.0.1";
 const IPV4_ENDS: [u8; 12] = [203, 0, 113, 9, 198, 51, 100, 1, 0, 5, 1, 187];

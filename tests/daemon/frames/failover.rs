@@ -1,6 +1,6 @@
 //! Servers that go away and come back.
 
-use pipewright::daemon::report::ServerState::{Down, Up};
+use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
 use super::collector::{Collector, line_total, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at, numbers_in};

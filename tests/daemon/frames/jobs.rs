@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::net::UdpSocket;
 
-use pipewright::daemon::report::ServerState;
+use pipewright::daemon::admin::report::ServerState;
 
 use super::assert_share;
 use super::bad_input::peer;

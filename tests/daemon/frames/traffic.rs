@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use pipewright::daemon::report::{ServerState, Stalled, UpstreamStatus};
+use pipewright::daemon::admin::report::{ServerState, Stalled, UpstreamStatus};
 
 use super::numbered::numbered;
 use crate::support::{Daemon, PATIENCE, Stream, wait_for, wait_until};

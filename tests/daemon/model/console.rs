@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use pipewright::daemon::report::Status;
+use pipewright::daemon::admin::report::Status;
 
 use crate::support::*;
 

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, ErrorKind};
 use std::process::Stdio;
 
 use nix::sys::signal::Signal;
-use pipewright::daemon::report::Stalled;
+use pipewright::daemon::admin::report::Stalled;
 use serde_json::{Value, json};
 
 use super::tools::*;

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread;
 
 use nix::sys::signal::Signal;
-use pipewright::daemon::control::Error;
+use pipewright::daemon::admin::control::Error;
 
 use super::tools::*;
 use crate::support::*;

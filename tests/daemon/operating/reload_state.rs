@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use pipewright::daemon::control::Client;
-use pipewright::daemon::report::ServerState;
+use pipewright::daemon::admin::control::Client;
+use pipewright::daemon::admin::report::ServerState;
 
 use super::tools::*;
 use crate::support::*;

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
-use pipewright::daemon::report::Stalled;
+use pipewright::daemon::admin::report::Stalled;
 use serde_json::Value;
 
 use crate::support::*;

@@ -56,7 +56,7 @@ fn jam(daemon: &Daemon, ends: &[Stream; 2]) {
             end.set_write_timeout(Some(Duration::from_millis(50))).unwrap();
             while end.send(&[0; 64 * KIB]).is_ok() {}
         }
-        daemon.connections()[0].stalled == Some(pipewright::daemon::report::Stalled::Both)
+        daemon.connections()[0].stalled == Some(pipewright::daemon::admin::report::Stalled::Both)
     });
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use pipewright::daemon::report::ServerState::{Down, Up};
+use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
 use super::kit::{connect_from, greeter, member, named, pool, visits, wait_for_state};
 use crate::support::{Daemon, Port, Server, Stream, connect, count, wait_until};

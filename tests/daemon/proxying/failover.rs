@@ -1,6 +1,6 @@
 //! Backups, `on_down` and `failback`.
 
-use pipewright::daemon::report::ServerState::{Down, Up};
+use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
 use super::kit::{expect_turned_away, greeter, member, named, pool, visits, wait_for_state};
 use crate::support::{Daemon, Server, Stream, connect, wait_until};

@@ -1,6 +1,6 @@
 //! Ejecting servers and bringing them back.
 
-use pipewright::daemon::report::ServerState::{Down, Up};
+use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
 use super::kit::{member, named, pool, visits, wait_for_state};
 use crate::support::{Daemon, Server};

@@ -1,6 +1,6 @@
 //! `config/examples/database.toml`, end to end.
 
-use pipewright::daemon::report::ServerState;
+use pipewright::daemon::admin::report::ServerState;
 
 use super::kit::{
     Hosts, expect_turned_away, greeter, greeting, in_namespace, launch_example, named, visits,

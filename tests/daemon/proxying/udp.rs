@@ -1,6 +1,6 @@
 //! Datagrams: echoed, forwarded, and converted to and from streams.
 
-use pipewright::daemon::report::ServerState::{Down, Up};
+use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
 use super::kit::{Udp, forward, listener, listener_on, member, wait_for_state};
 use crate::support::{Daemon, Server, count, random_bytes, wait_until};

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 
-use pipewright::daemon::report::Stalled;
+use pipewright::daemon::admin::report::Stalled;
 
 use super::rig::*;
 use crate::support::*;

@@ -10,8 +10,8 @@ use std::thread;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::Pid;
-use pipewright::daemon::control::{self, Client};
-use pipewright::daemon::report::{Connection, ListenerStatus, Status, UpstreamStatus};
+use pipewright::daemon::admin::control::{self, Client};
+use pipewright::daemon::admin::report::{Connection, ListenerStatus, Status, UpstreamStatus};
 use tempfile::TempDir;
 
 use super::launch::{CONFIG, CONTROL, LOG, write_config};

@@ -42,6 +42,6 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
 }
 
 /// One reason's count in a status report.
-pub fn count(reasons: &pipewright::daemon::report::Reasons, reason: &str) -> u64 {
+pub fn count(reasons: &pipewright::daemon::admin::report::Reasons, reason: &str) -> u64 {
     reasons.get(reason).copied().unwrap_or(0)
 }

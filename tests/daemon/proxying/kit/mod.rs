@@ -7,7 +7,7 @@ mod program;
 
 use std::net::{IpAddr, SocketAddr};
 
-use pipewright::daemon::report::{ServerState, ServerStatus};
+use pipewright::daemon::admin::report::{ServerState, ServerStatus};
 
 pub use datagrams::Udp;
 pub use handshakes::{client_hello, proxy_v1, proxy_v2};

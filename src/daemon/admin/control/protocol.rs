@@ -1,0 +1,54 @@
+//! The wire format: one request a connection, as a line of JSON, and one line in reply. After its
+//! reply, a tap sends a line for each event.
+
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use crate::daemon::admin::report::Tapped;
+
+/// In bytes, with the newline.
+pub(super) const MAX_REQUEST: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Connections,
+    Kill { id: u64 },
+    Reload,
+    Health,
+    Tap { listener: String },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Reply<T> {
+    Ok(T),
+    Error(String),
+    BadConfig(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum TapEvent {
+    Frame(Tapped),
+    /// The reader was too slow for this many frames since the last such event.
+    Missed {
+        frames: u64,
+    },
+}
+
+/// The error is the message for the client.
+pub fn parse_request(line: &[u8]) -> Result<Request, String> {
+    if line.len() > MAX_REQUEST {
+        return Err(format!("the request is longer than {MAX_REQUEST} bytes"));
+    }
+    serde_json::from_slice(line).map_err(|error| format!("bad request: {error}"))
+}
+
+pub(super) fn write_line(mut writer: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    writer.write_all(&line)
+}

@@ -1,0 +1,101 @@
+//! The daemon's end of the control socket.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::protocol::{MAX_REQUEST, Reply, Request, TapEvent, parse_request, write_line};
+use crate::daemon::admin::operations::{Operations, ReloadError, TapStream};
+use crate::daemon::admin::server::{Client, Server};
+
+/// Taps are never evicted, so they may hold only some of the server's seats.
+pub(super) const MAX_TAPS: usize = 8;
+/// How often a quiet tap looks whether its client is still there.
+const TAP_CHECK: Duration = Duration::from_millis(200);
+const TAP_BATCH: usize = 64;
+
+/// Serves `listener` until the returned handle is dropped. The socket's file is the caller's.
+pub fn serve(listener: UnixListener, operations: Arc<dyn Operations>) -> io::Result<Server> {
+    let control = Control { operations, taps: AtomicUsize::new(0) };
+    Server::start("control", listener.into(), move |client| control.serve(client))
+}
+
+struct Control {
+    operations: Arc<dyn Operations>,
+    taps: AtomicUsize,
+}
+
+impl Control {
+    fn serve(&self, client: &mut Client) -> io::Result<()> {
+        let mut line = Vec::new();
+        BufReader::new(client.take(MAX_REQUEST as u64 + 1)).read_until(b'\n', &mut line)?;
+        let daemon = &self.operations;
+        match parse_request(&line) {
+            Err(message) => write_line(client, &Reply::<()>::Error(message)),
+            Ok(Request::Status) => answer(client, || Reply::Ok(daemon.status())),
+            Ok(Request::Connections) => answer(client, || Reply::Ok(daemon.connections())),
+            Ok(Request::Kill { id }) => answer(client, || match daemon.kill(id) {
+                true => Reply::Ok(()),
+                false => Reply::Error(format!("no open connection has the id {id}")),
+            }),
+            Ok(Request::Reload) => answer(client, || match daemon.reload() {
+                Ok(notes) => Reply::Ok(notes),
+                Err(ReloadError::BadConfig(message)) => Reply::BadConfig(message),
+                Err(ReloadError::Failed(message)) => Reply::Error(message),
+            }),
+            Ok(Request::Health) => {
+                answer(client, || daemon.health().map_or_else(Reply::Error, Reply::Ok))
+            }
+            Ok(Request::Tap { listener }) => client.attend(|client| self.tap(client, &listener))?,
+        }
+    }
+
+    fn tap(&self, client: &mut Client, listener: &str) -> io::Result<()> {
+        let tap = if self.taps.fetch_add(1, Relaxed) < MAX_TAPS {
+            self.operations.tap(listener)
+        } else {
+            Err(format!("{MAX_TAPS} taps are open already"))
+        };
+        client.renew_deadline();
+        let result = match tap {
+            Ok(tap) => write_line(&mut *client, &Reply::Ok(())).and_then(|()| stream(client, tap)),
+            Err(message) => write_line(client, &Reply::<()>::Error(message)),
+        };
+        self.taps.fetch_sub(1, Relaxed);
+        result
+    }
+}
+
+fn answer<T: Serialize>(client: &mut Client, work: impl FnOnce() -> Reply<T>) -> io::Result<()> {
+    let reply = client.attend(|_| work())?;
+    write_line(client, &reply)
+}
+
+fn stream(client: &mut Client, tap: TapStream) -> io::Result<()> {
+    let mut reported = 0;
+    let mut lines = Vec::new();
+    while !client.has_left() {
+        let first = tap.frames.recv_timeout(TAP_CHECK);
+        let ended = first == Err(RecvTimeoutError::Disconnected);
+        for frame in first.into_iter().chain(tap.frames.try_iter()).take(TAP_BATCH) {
+            write_line(&mut lines, &TapEvent::Frame(frame))?;
+        }
+        let missed = tap.missed.load(Relaxed);
+        if missed > reported {
+            write_line(&mut lines, &TapEvent::Missed { frames: missed - reported })?;
+            reported = missed;
+        }
+        client.renew_deadline();
+        io::Write::write_all(client, &lines)?;
+        lines.clear();
+        if ended {
+            break;
+        }
+    }
+    Ok(())
+}

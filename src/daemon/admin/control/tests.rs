@@ -1,0 +1,134 @@
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tempfile::TempDir;
+
+use super::server::MAX_TAPS;
+use super::*;
+use crate::daemon::admin::operations::fake::{Fake, TapSender, wait_until};
+use crate::daemon::admin::operations::{Operations, ReloadError};
+use crate::daemon::admin::report::{Direction, Tapped};
+use crate::daemon::admin::server::{MAX_CLIENTS, Server};
+
+struct Rig {
+    daemon: Arc<Fake>,
+    client: Client,
+    path: PathBuf,
+    server: Server,
+    _directory: TempDir,
+}
+
+impl Rig {
+    fn new() -> Self {
+        let directory = TempDir::new().unwrap();
+        let path = directory.path().join("control.sock");
+        let daemon = Arc::new(Fake::default());
+        let server = serve(UnixListener::bind(&path).unwrap(), daemon.clone()).unwrap();
+        Self { daemon, client: Client::new(path.clone()), path, server, _directory: directory }
+    }
+
+    fn tap(&self) -> (Tap, TapSender) {
+        let tap = self.client.tap("web").unwrap();
+        (tap, self.daemon.taps.lock().unwrap().pop().unwrap())
+    }
+
+    fn raw(&self, request: &[u8]) -> String {
+        let mut stream = UnixStream::connect(&self.path).unwrap();
+        stream.write_all(request).unwrap();
+        stream.shutdown(Shutdown::Write).unwrap();
+        io::read_to_string(stream).unwrap()
+    }
+}
+
+fn frame(payload: &[u8]) -> Tapped {
+    Tapped::new(7, "127.0.0.1:50000".into(), Direction::In, payload)
+}
+
+#[test]
+fn reports_arrive_unchanged() {
+    let rig = Rig::new();
+    assert_eq!(rig.client.status().unwrap(), rig.daemon.status());
+    assert_eq!(rig.client.connections().unwrap(), rig.daemon.connections());
+}
+
+#[test]
+fn refusals_carry_their_reasons() {
+    let rig = Rig::new();
+    rig.client.kill(7).unwrap();
+    assert_eq!(rig.client.kill(8).unwrap_err().to_string(), "no open connection has the id 8");
+    rig.client.health().unwrap();
+    *rig.daemon.sickness.lock().unwrap() = Some("stuck".into());
+    assert_eq!(rig.client.health().unwrap_err().to_string(), "stuck");
+    assert_eq!(rig.client.tap("db").err().unwrap().to_string(), "no listener is named db");
+}
+
+#[test]
+fn reload_tells_a_bad_config_from_other_failures() {
+    let rig = Rig::new();
+    assert_eq!(rig.client.reload().unwrap(), ["worker_threads needs a restart"]);
+    *rig.daemon.reload_error.lock().unwrap() = Some(ReloadError::BadConfig("two\nlines".into()));
+    assert!(matches!(rig.client.reload(), Err(Error::BadConfig(why)) if why == "two\nlines"));
+    *rig.daemon.reload_error.lock().unwrap() = Some(ReloadError::Failed("taken".into()));
+    assert!(matches!(rig.client.reload(), Err(Error::Refused(why)) if why == "taken"));
+}
+
+#[test]
+fn bad_requests_are_answered() {
+    let rig = Rig::new();
+    for request in [&b"\n"[..], b"\xff\n", b"{\"command\":\"dance\"}\n", b"{\"command\":\"kill\"}"]
+    {
+        assert!(rig.raw(request).starts_with("{\"error\":\"bad request: "), "{request:?}");
+    }
+    assert!(rig.raw(&[b'['; 100_000]).contains("longer than 4096 bytes"));
+    assert_eq!(rig.raw(b"{\"command\":\"health\"}"), "{\"ok\":null}\n");
+}
+
+#[test]
+fn a_tap_streams_frames_and_misses_until_the_daemon_ends_it() {
+    let rig = Rig::new();
+    let (mut tap, (sender, missed)) = rig.tap();
+    sender.send(frame(b"\xff")).unwrap();
+    assert_eq!(tap.next_event().unwrap(), TapEvent::Frame(frame(b"\xff")));
+    for frames in [3, 2] {
+        missed.fetch_add(frames, Relaxed);
+        assert_eq!(tap.next_event().unwrap(), TapEvent::Missed { frames });
+    }
+    drop(sender);
+    assert!(matches!(tap.next_event(), Err(Error::TapEnded)));
+}
+
+#[test]
+fn a_quiet_tap_ends_when_its_client_leaves() {
+    let rig = Rig::new();
+    let (tap, (_sender, missed)) = rig.tap();
+    assert_eq!(Arc::strong_count(&missed), 2);
+    drop(tap);
+    wait_until(|| Arc::strong_count(&missed) == 1);
+}
+
+#[test]
+fn unread_taps_and_silent_clients_lock_nobody_out() {
+    let rig = Rig::new();
+    let mut taps: Vec<_> = (0..MAX_TAPS).map(|_| rig.tap()).collect();
+    for (_, (sender, _)) in &taps {
+        wait_until(|| (0..100).any(|_| sender.try_send(frame(&[0xff; 4096])).is_err()));
+    }
+    assert_eq!(rig.client.tap("web").err().unwrap().to_string(), "8 taps are open already");
+    let _silent: Vec<_> =
+        (0..2 * MAX_CLIENTS).map(|_| UnixStream::connect(&rig.path).unwrap()).collect();
+    rig.client.health().unwrap();
+    assert!(matches!(taps[0].0.next_event(), Ok(TapEvent::Frame(_))));
+    taps.pop();
+    wait_until(|| rig.client.tap("web").is_ok());
+}
+
+#[test]
+fn dropping_the_server_closes_the_socket() {
+    let rig = Rig::new();
+    drop(rig.server);
+    assert!(matches!(rig.client.health(), Err(Error::Connect { .. })));
+}

@@ -1,0 +1,161 @@
+//! The running daemon's answers to the control socket and the metrics endpoint.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use arc_swap::ArcSwap;
+
+use super::operations::{Operations, ReloadError, TapStream};
+use super::report::{Connection, LoopStatus, Status};
+use super::status::{self, Catalogue, ListenerEntry};
+use crate::daemon::logging::Logging;
+use crate::daemon::loops::{Loops, PATIENCE};
+use crate::stats::CloseReason;
+use crate::values::unknown_name;
+
+/// A reload may wait for host names in `bind` to resolve.
+const RELOAD_PATIENCE: Duration = Duration::from_secs(60);
+/// Shorter than the timeouts of the probes that ask, so that they get a reason.
+const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
+
+pub type ReloadOutcome = Result<Vec<String>, ReloadError>;
+
+/// What the main thread is asked to do.
+pub enum Request {
+    /// From the given text, or else from the file.
+    Reload {
+        text: Option<String>,
+        reply: Option<SyncSender<ReloadOutcome>>,
+    },
+    Stop,
+}
+
+pub struct Inspector {
+    pub loops: Loops,
+    pub catalogue: ArcSwap<Catalogue>,
+    pub is_stopping: AtomicBool,
+    pub reloads_ok: AtomicU64,
+    pub reloads_failed: AtomicU64,
+    config: String,
+    started: Instant,
+    logging: Logging,
+    requests: SyncSender<Request>,
+}
+
+impl Inspector {
+    pub fn new(
+        loops: Loops,
+        config: String,
+        logging: Logging,
+        requests: SyncSender<Request>,
+    ) -> Arc<Self> {
+        let (catalogue, is_stopping, reloads_ok, reloads_failed) = Default::default();
+        let started = Instant::now();
+        Arc::new(Self {
+            loops,
+            catalogue,
+            is_stopping,
+            reloads_ok,
+            reloads_failed,
+            config,
+            started,
+            logging,
+            requests,
+        })
+    }
+
+    pub fn stuck_loop(&self) -> Option<String> {
+        self.loops
+            .lags(HEALTH_PATIENCE)
+            .find(|(_, lag)| lag.is_none())
+            .map(|(handle, _)| handle.name().into())
+    }
+}
+
+impl Operations for Inspector {
+    fn status(&self) -> Status {
+        let loops = self.loops.lags(PATIENCE).map(|(handle, answer)| {
+            let (lag, channels) = answer.unwrap_or((PATIENCE, 0));
+            LoopStatus {
+                name: handle.name().into(),
+                lag_seconds: lag.as_secs_f64(),
+                channels: channels as u64,
+            }
+        });
+        let (loops, catalogue, budget) =
+            (loops.collect(), self.catalogue.load_full(), &self.loops.settings.budget);
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            config: self.config.clone(),
+            uptime_seconds: self.started.elapsed().as_secs_f64(),
+            stopping: self.is_stopping.load(Relaxed),
+            bytes_buffered: budget.used() as u64,
+            buffer_limit: budget.limit() as u64,
+            reloads_ok: self.reloads_ok.load(Relaxed),
+            reloads_failed: self.reloads_failed.load(Relaxed),
+            log_lines_lost: self.logging.lost(),
+            log_lines_suppressed: self.logging.suppressed(),
+            loops,
+            listeners: catalogue.listeners.iter().map(ListenerEntry::report).collect(),
+            upstreams: catalogue.pools.iter().map(|pool| status::upstream(pool)).collect(),
+        }
+    }
+
+    fn connections(&self) -> Vec<Connection> {
+        let mut connections = self.loops.ask(status::connections).concat();
+        connections.sort_unstable_by_key(|connection| connection.id);
+        connections
+    }
+
+    fn kill(&self, id: u64) -> bool {
+        let found = self.loops.ask(move |event_loop| {
+            let found = event_loop
+                .channels()
+                .find(|(_, channel)| channel.serial() == id && id > 0)
+                .map(|(id, _)| id);
+            found.map(|channel| event_loop.close(channel, CloseReason::Killed))
+        });
+        found.iter().any(Option::is_some)
+    }
+
+    fn reload(&self) -> ReloadOutcome {
+        let failed = |why: &str| Err(ReloadError::Failed(why.into()));
+        let (reply, outcome) = sync_channel(1);
+        if self.is_stopping.load(Relaxed) {
+            return failed("the daemon is stopping");
+        }
+        if self.requests.try_send(Request::Reload { text: None, reply: Some(reply) }).is_err() {
+            return failed("too many reloads are waiting");
+        }
+        outcome
+            .recv_timeout(RELOAD_PATIENCE)
+            .unwrap_or_else(|_| failed("the daemon did not finish the reload; see its log"))
+    }
+
+    fn health(&self) -> Result<(), String> {
+        if self.is_stopping.load(Relaxed) {
+            return Err("the daemon is stopping".into());
+        }
+        self.stuck_loop().map_or(Ok(()), |name| Err(format!("event loop {name} is stuck")))
+    }
+
+    fn tap(&self, listener: &str) -> Result<TapStream, String> {
+        let catalogue = self.catalogue.load_full();
+        let identities = || catalogue.listeners.iter().map(|entry| &entry.identity);
+        let Some(identity) =
+            identities().find(|identity| &**identity.streams.name() == listener).cloned()
+        else {
+            let names: Vec<&str> =
+                identities().map(|identity| &**identity.streams.name()).collect();
+            return Err(unknown_name("listener", listener, &names));
+        };
+        let stream = identity.tap.watch();
+        self.loops.ask(move |event_loop| {
+            identity.tap.join_running(event_loop, &identity.streams);
+            identity.tap.join_running(event_loop, &identity.sessions);
+        });
+        Ok(stream)
+    }
+}

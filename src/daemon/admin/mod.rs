@@ -1,0 +1,11 @@
+//! How an operator reaches the running daemon: the control socket, metrics and `tap`.
+
+pub mod control;
+pub(super) mod endpoints;
+pub(super) mod inspector;
+pub mod metrics;
+pub mod operations;
+pub mod report;
+pub mod server;
+pub(super) mod status;
+pub(super) mod tap;

@@ -1,0 +1,265 @@
+//! The small blocking server under the control socket and the metrics endpoint.
+//!
+//! Each client gets a thread. When there are too many, the oldest one that is keeping its thread
+//! waiting makes room, so that idle or slow clients cannot lock the others out.
+
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use socket2::Socket;
+
+/// For each server. A client takes one thread and one descriptor.
+pub const MAX_CLIENTS: usize = 32;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
+const LINGER_TIMEOUT: Duration = Duration::from_secs(1);
+const LINGER_BYTES: u64 = 1 << 20;
+const ACCEPT_RETRY_MILLIS: u16 = 250;
+
+/// Dropping this closes the listening socket. Requests in progress still get their answers, so a
+/// reload may drop the server that it was asked through.
+pub struct Server {
+    stop: Option<PipeWriter>,
+    acceptor: Option<JoinHandle<()>>,
+}
+
+impl Server {
+    pub(super) fn start(
+        name: &'static str,
+        listener: Socket,
+        serve: impl Fn(&mut Client) -> io::Result<()> + Send + Sync + 'static,
+    ) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        let (stopped, stop) = io::pipe()?;
+        let acceptor = Acceptor { name, listener, serve: Arc::new(serve), seats: Vec::new() };
+        let acceptor = thread::Builder::new().name(name.into()).spawn(|| acceptor.run(stopped))?;
+        Ok(Self { stop: Some(stop), acceptor: Some(acceptor) })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop = None;
+        if let Some(acceptor) = self.acceptor.take() {
+            let _ = acceptor.join();
+        }
+    }
+}
+
+type Serve = dyn Fn(&mut Client) -> io::Result<()> + Send + Sync;
+
+struct Acceptor {
+    name: &'static str,
+    listener: Socket,
+    serve: Arc<Serve>,
+    /// Oldest first.
+    seats: Vec<(Weak<Peer>, JoinHandle<()>)>,
+}
+
+struct Peer {
+    socket: Socket,
+    /// Taken by the client's thread while the daemon works for it, or by the acceptor to evict it.
+    claimed: AtomicBool,
+}
+
+impl Acceptor {
+    fn run(mut self, stopped: PipeReader) {
+        let mut failing = false;
+        loop {
+            let mut watched = [stopped.as_fd(), self.listener.as_fd()]
+                .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
+            // Out of descriptors, the listener stays readable: watching it would spin.
+            let _ = if failing {
+                poll(&mut watched[..1], ACCEPT_RETRY_MILLIS)
+            } else {
+                poll(&mut watched, PollTimeout::NONE)
+            };
+            if watched[0].any() == Some(true) {
+                return;
+            }
+            match self.listener.accept().and_then(|(socket, _)| self.seat(socket)) {
+                Err(error) if !is_passing(&error) => {
+                    if !failing {
+                        tracing::warn!(socket = self.name, %error, "cannot accept; retrying");
+                    }
+                    failing = true;
+                }
+                _ => failing = false,
+            }
+        }
+    }
+
+    fn seat(&mut self, socket: Socket) -> io::Result<()> {
+        self.seats.retain(|(peer, _)| peer.strong_count() > 0);
+        if self.seats.len() >= MAX_CLIENTS && !self.evict() {
+            tracing::warn!(socket = self.name, "refused a client: {MAX_CLIENTS} are being served");
+            return Ok(());
+        }
+        let peer = Arc::new(Peer { socket, claimed: AtomicBool::new(false) });
+        let seat = Arc::downgrade(&peer);
+        let (name, serve) = (self.name, self.serve.clone());
+        let thread = thread::Builder::new().name(format!("{name}-client")).spawn(move || {
+            let mut client = Client { peer, deadline: Instant::now() + REQUEST_TIMEOUT };
+            if let Err(error) = serve(&mut client).and_then(|()| client.linger()) {
+                tracing::debug!(socket = name, %error, "lost a client");
+            }
+        })?;
+        self.seats.push((seat, thread));
+        Ok(())
+    }
+
+    fn evict(&mut self) -> bool {
+        let claim = |peer: &Weak<Peer>| match peer.upgrade() {
+            Some(peer) if peer.claimed.swap(true, SeqCst) => false,
+            Some(peer) => {
+                let _ = peer.socket.shutdown(Shutdown::Both);
+                true
+            }
+            None => true,
+        };
+        let Some(index) = self.seats.iter().position(|(peer, _)| claim(peer)) else { return false };
+        // Quick: the thread can only be waiting for its socket, which now fails.
+        let _ = self.seats.remove(index).1.join();
+        true
+    }
+}
+
+fn is_passing(error: &io::Error) -> bool {
+    use ErrorKind::{ConnectionAborted, Interrupted, WouldBlock};
+    matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
+}
+
+/// A connection whose reads and writes share one deadline, so that trickling gains no time.
+pub(super) struct Client {
+    peer: Arc<Peer>,
+    deadline: Instant,
+}
+
+impl Client {
+    /// Runs `work` safe from eviction, and then starts the time allowed for the reply.
+    pub fn attend<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
+        if self.peer.claimed.swap(true, SeqCst) {
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        let result = work(self);
+        self.peer.claimed.store(false, SeqCst);
+        self.renew_deadline();
+        Ok(result)
+    }
+
+    pub fn renew_deadline(&mut self) {
+        self.deadline = Instant::now() + REPLY_TIMEOUT;
+    }
+
+    /// A Unix client that has only finished writing has not left.
+    pub fn has_left(&self) -> bool {
+        let mut hangup = [PollFd::new(self.peer.socket.as_fd(), PollFlags::empty())];
+        poll(&mut hangup, PollTimeout::ZERO) == Ok(1)
+    }
+
+    /// Closing with unread input would send a reset, which can destroy the reply.
+    fn linger(&mut self) -> io::Result<()> {
+        self.peer.socket.shutdown(Shutdown::Write)?;
+        self.deadline = Instant::now() + LINGER_TIMEOUT;
+        io::copy(&mut self.take(LINGER_BYTES), &mut io::sink()).map(drop)
+    }
+
+    fn time_left(&self) -> io::Result<Option<Duration>> {
+        let left = self.deadline.saturating_duration_since(Instant::now());
+        // A socket timeout that rounds to zero would mean none at all.
+        if left < Duration::from_millis(1) {
+            Err(ErrorKind::TimedOut.into())
+        } else {
+            Ok(Some(left))
+        }
+    }
+}
+
+impl Read for Client {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.peer.socket.set_read_timeout(self.time_left()?)?;
+        (&self.peer.socket).read(buffer)
+    }
+}
+
+impl Write for Client {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.peer.socket.set_write_timeout(self.time_left()?)?;
+        // A Unix socket restarts its timeout for each piece of a large write.
+        (&self.peer.socket).write(&bytes[..bytes.len().min(32 * 1024)])
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{SocketAddr, TcpListener, TcpStream};
+    use std::sync::Barrier;
+
+    use super::*;
+
+    fn start(
+        serve: impl Fn(&mut Client) -> io::Result<()> + Send + Sync + 'static,
+    ) -> (Server, SocketAddr) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let address = listener.local_addr().unwrap();
+        (Server::start("test", listener.into(), serve).unwrap(), address)
+    }
+
+    fn read_all(stream: &TcpStream) -> String {
+        stream.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+        io::read_to_string(stream).unwrap()
+    }
+
+    #[test]
+    fn the_oldest_idle_client_makes_room() {
+        let (_server, address) = start(|client| {
+            client.deadline += Duration::from_secs(600);
+            client.read_exact(&mut [0])?;
+            client.write_all(b"served")
+        });
+        let mut clients: Vec<_> =
+            (0..=MAX_CLIENTS).map(|_| TcpStream::connect(address).unwrap()).collect();
+        assert_eq!(read_all(&clients[0]), "");
+        for client in &mut clients[1..] {
+            client.write_all(b"?").unwrap();
+            assert_eq!(read_all(client), "served");
+        }
+    }
+
+    #[test]
+    fn clients_being_attended_outlast_newcomers_and_the_server() {
+        let gate = Arc::new(Barrier::new(MAX_CLIENTS + 1));
+        let inner = gate.clone();
+        let (server, address) = start(move |client| {
+            client.attend(|_| (inner.wait(), inner.wait()))?;
+            client.write_all(b"served")
+        });
+        let clients: Vec<_> =
+            (0..MAX_CLIENTS).map(|_| TcpStream::connect(address).unwrap()).collect();
+        gate.wait();
+        assert_eq!(read_all(&TcpStream::connect(address).unwrap()), "");
+        drop(server);
+        gate.wait();
+        assert!(clients.iter().all(|client| read_all(client) == "served"));
+    }
+
+    #[test]
+    fn trickling_does_not_extend_the_deadline() {
+        let (_server, address) = start(|client| {
+            client.deadline = Instant::now() + Duration::from_millis(100);
+            io::copy(client, &mut io::sink()).map(drop)
+        });
+        let mut client = TcpStream::connect(address).unwrap();
+        crate::daemon::admin::operations::fake::wait_until(|| client.write_all(b".").is_err());
+    }
+}

@@ -1,0 +1,177 @@
+//! Reading listeners, pools and channels into reports.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+
+use socket2::Socket;
+
+use super::report::{
+    Connection, ListenerStatus, ServerState, ServerStatus, Stalled, UpstreamStatus,
+};
+use super::tap::Tap;
+use crate::engine::{Channel, ChannelGroup, EventLoop, kernel_drops};
+use crate::handlers::DealtTo;
+use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
+use crate::upstream::{Member, Pool};
+
+/// What a listener keeps for as long as its name is in the config.
+pub struct Identity {
+    pub counters: Arc<Counters>,
+    /// Apart from the sessions, so that a flood of those cannot keep stream clients out.
+    pub streams: Arc<ChannelGroup>,
+    pub sessions: Arc<ChannelGroup>,
+    pub tap: Arc<Tap>,
+}
+
+/// What the running config consists of.
+#[derive(Default)]
+pub struct Catalogue {
+    pub listeners: Vec<ListenerEntry>,
+    pub pools: Vec<Arc<Pool>>,
+}
+
+pub struct ListenerEntry {
+    pub identity: Arc<Identity>,
+    pub addresses: Vec<String>,
+    /// Weak, so that a report does not keep a port open.
+    pub drops: Vec<Weak<KernelDrops>>,
+}
+
+/// The datagrams that a socket's receive buffer had no room for.
+pub struct KernelDrops {
+    socket: Arc<Socket>,
+    seen: AtomicU32,
+}
+
+impl KernelDrops {
+    pub fn new(socket: Arc<Socket>) -> Arc<Self> {
+        Arc::new(Self { seen: kernel_drops(&socket).into(), socket })
+    }
+
+    fn take_new(&self) -> u32 {
+        let mut now = 0;
+        let update = |_| {
+            now = kernel_drops(&self.socket);
+            Some(now)
+        };
+        self.seen
+            .fetch_update(Relaxed, Relaxed, update)
+            .map_or(0, |before| now.wrapping_sub(before))
+    }
+}
+
+impl ListenerEntry {
+    /// The kernel announces no drop, so this has to be called to count and log them.
+    pub fn collect_kernel_drops(&self) {
+        let datagrams: usize = self
+            .drops
+            .iter()
+            .filter_map(Weak::upgrade)
+            .map(|drops| drops.take_new() as usize)
+            .sum();
+        if datagrams > 0 {
+            self.identity.counters.add(Dropped::Kernel, datagrams);
+            let listener = self.identity.sessions.name();
+            tracing::warn!(%listener, datagrams, "the kernel dropped datagrams; a larger recv_buffer takes larger bursts");
+        }
+    }
+
+    pub fn report(&self) -> ListenerStatus {
+        self.collect_kernel_drops();
+        let Identity { counters, streams, .. } = &*self.identity;
+        let connections_closed = counters.by_label::<CloseReason>();
+        let connections_total = counters.get(Stat::Opened);
+        ListenerStatus {
+            name: streams.name().to_string(),
+            addresses: self.addresses.clone(),
+            connections_open: connections_total.saturating_sub(connections_closed.values().sum()),
+            connections_total,
+            bytes_in: counters.get(Stat::BytesIn),
+            bytes_out: counters.get(Stat::BytesOut),
+            frames_in: counters.get(Stat::FramesIn),
+            frames_out: counters.get(Stat::FramesOut),
+            bytes_spliced: counters.get(Stat::SplicedBytes),
+            bytes_lost: counters.get(Stat::LostBytes),
+            frames_dropped: counters.by_label::<Dropped>(),
+            connections_refused: counters.by_label::<Refusal>(),
+            connections_closed,
+        }
+    }
+}
+
+pub fn upstream(pool: &Pool) -> UpstreamStatus {
+    let servers: Vec<_> = pool.members().iter().map(server).collect();
+    // What leaves is read before what comes, so that the difference is never negative under load.
+    let (frames_written, frames_dropped) =
+        (pool.counters.get(Stat::FramesWritten), pool.counters.by_label::<Dropped>());
+    let frames_received = pool.counters.get(Stat::FramesReceived);
+    UpstreamStatus {
+        name: pool.name.clone(),
+        on_backups: pool.is_on_backups(),
+        frames_received,
+        frames_written,
+        frames_queued: frames_received
+            .saturating_sub(frames_written + frames_dropped.values().sum::<u64>()),
+        frames_dropped,
+        bytes_queued: servers.iter().map(|server| server.bytes_queued).sum::<u64>()
+            + pool.unassigned_bytes.load(Relaxed) as u64,
+        mirror_copies_ended: pool.counters.get(Stat::MirrorsEnded),
+        reply_bytes_discarded: pool.counters.get(Stat::DiscardedReplyBytes),
+        servers,
+    }
+}
+
+fn server(Member { server, weight, backup, .. }: &Member) -> ServerStatus {
+    let counters = server.counters();
+    ServerStatus {
+        name: server.identity().into(),
+        address: server.address.to_string(),
+        state: if server.is_up() { ServerState::Up } else { ServerState::Down },
+        backup: *backup,
+        weight: *weight,
+        connections_open: server.group.size() as u64,
+        connections_total: counters.get(Stat::Opened),
+        connect_failures: counters.get(Stat::ConnectFailures),
+        bytes_sent: counters.get(Stat::BytesOut),
+        bytes_received: counters.get(Stat::BytesIn),
+        frames_written: counters.get(Stat::FramesWritten),
+        frames_queued: server.queued_frames.load(Relaxed) as u64,
+        bytes_queued: server.queued_bytes.load(Relaxed) as u64,
+        last_error: server.last_error.load().as_deref().cloned(),
+    }
+}
+
+/// The clients on one loop.
+pub fn connections(event_loop: &mut EventLoop) -> Vec<Connection> {
+    let clients =
+        event_loop.channels().map(|(_, channel)| channel).filter(|channel| channel.serial() > 0);
+    clients.map(|client| connection(event_loop, client)).collect()
+}
+
+fn connection(event_loop: &EventLoop, client: &Channel) -> Connection {
+    let server = client.partner().and_then(|server| event_loop.channel(server));
+    let server_is_stalled = server.map_or(client.waits_for_queue(), |server| !server.is_writable());
+    let totals = client.totals();
+    Connection {
+        id: client.serial(),
+        listener: client.group().name().to_string(),
+        peer: client.peer().to_string(),
+        server: server
+            .map(|server| server.group().name().to_string())
+            .or_else(|| client.attribute().map(|DealtTo(pool)| pool.name.clone())),
+        age_seconds: (event_loop.now() - client.opened()).as_secs_f64(),
+        bytes_in: totals.bytes_in,
+        bytes_out: totals.bytes_out,
+        frames_in: totals.frames_in,
+        frames_out: totals.frames_out,
+        bytes_queued_to_server: (client.held() - client.queued()
+            + server.map_or(0, Channel::queued)) as u64,
+        bytes_queued_to_client: client.queued() as u64,
+        stalled: match (!client.is_writable(), server_is_stalled) {
+            (true, true) => Some(Stalled::Both),
+            (true, false) => Some(Stalled::Client),
+            (false, true) => Some(Stalled::Server),
+            (false, false) => None,
+        },
+    }
+}

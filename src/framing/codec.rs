@@ -1,0 +1,123 @@
+//! A configured framer behind one interface, called once for a batch of frames.
+
+use std::sync::Arc;
+
+use super::decoder::{Batch, Cutter, Fault};
+use super::rules::Rules;
+use super::scan::Framing;
+use crate::engine::{Encoder, Frames, FramingId, Span, Unfit};
+
+pub trait Codec: Encoder {
+    /// False if frames can be read and passed on unchanged, but no payload can be framed.
+    fn can_rebuild(&self) -> bool;
+
+    /// Whether a datagram may hold several frames.
+    fn splits_datagrams(&self) -> bool;
+
+    fn is_line(&self) -> bool;
+
+    fn rules(&self) -> &Rules;
+
+    /// Encodes payloads until one is unfit or `out` holds `enough` bytes, and says how many went in.
+    fn encode_some(
+        &self,
+        frames: Frames<'_>,
+        out: &mut Vec<u8>,
+        enough: usize,
+    ) -> (usize, Option<Unfit>);
+
+    /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
+    /// `input` is used up.
+    fn cut<'a, 'input: 'a>(
+        &self,
+        cutter: &mut Cutter,
+        input: &mut &'input [u8],
+        batch: &'a mut Batch,
+    ) -> Option<Result<Frames<'a>, Fault>>;
+
+    /// Ends the input. An unfinished frame is passed on, bare, if `flush` is set.
+    fn finish<'a>(
+        &self,
+        cutter: &mut Cutter,
+        flush: bool,
+        batch: &'a mut Batch,
+    ) -> Option<Result<Frames<'a>, Fault>>;
+}
+
+pub(super) fn codec(framing: impl Framing, rules: Rules) -> Arc<dyn Codec> {
+    Arc::new(Configured { framing, rules })
+}
+
+struct Configured<F> {
+    framing: F,
+    rules: Rules,
+}
+
+impl<F: Framing> Encoder for Configured<F> {
+    fn id(&self) -> FramingId {
+        self.rules.id
+    }
+
+    #[inline]
+    fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, Unfit> {
+        if payload.len() > self.rules.max_frame {
+            return Err(Unfit("the payload is longer than max_frame"));
+        }
+        let start = out.len();
+        let payload = self.framing.wrap(payload, out)?;
+        Ok(Span::new(start..out.len(), payload))
+    }
+}
+
+impl<F: Framing> Codec for Configured<F> {
+    fn can_rebuild(&self) -> bool {
+        self.framing.can_rebuild()
+    }
+
+    fn splits_datagrams(&self) -> bool {
+        F::SPLITS_DATAGRAMS
+    }
+
+    fn is_line(&self) -> bool {
+        F::IS_LINE
+    }
+
+    fn rules(&self) -> &Rules {
+        &self.rules
+    }
+
+    fn encode_some(
+        &self,
+        frames: Frames<'_>,
+        out: &mut Vec<u8>,
+        enough: usize,
+    ) -> (usize, Option<Unfit>) {
+        for (index, payload) in frames.payloads().enumerate() {
+            if let Err(unfit) = self.encode(payload, out) {
+                return (index, Some(unfit));
+            }
+            if out.len() >= enough {
+                return (index + 1, None);
+            }
+        }
+        (frames.len(), None)
+    }
+
+    fn cut<'a, 'input: 'a>(
+        &self,
+        cutter: &mut Cutter,
+        input: &mut &'input [u8],
+        batch: &'a mut Batch,
+    ) -> Option<Result<Frames<'a>, Fault>> {
+        cutter.cut(&self.framing, &self.rules, input, batch)
+    }
+
+    fn finish<'a>(
+        &self,
+        cutter: &mut Cutter,
+        flush: bool,
+        batch: &'a mut Batch,
+    ) -> Option<Result<Frames<'a>, Fault>> {
+        cutter.finish(&self.framing, &self.rules, flush, batch)
+    }
+}

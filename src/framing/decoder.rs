@@ -1,0 +1,308 @@
+//! Cuts a stream into batches of frames. Whole frames stay where they were read; only a frame that
+//! straddles reads is copied.
+
+use std::cell::Cell;
+use std::mem;
+
+use super::buffer_pool;
+use super::rules::Rules;
+use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen};
+use crate::engine::{Frames, FramingId, Span};
+
+/// A frame that could not be passed on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fault {
+    /// Where in the stream the frame begins.
+    pub offset: u64,
+    pub kind: FaultKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum FaultKind {
+    /// Cutting may go on: it resumes after this frame.
+    #[error("the frame is longer than max_frame")]
+    Oversize,
+    /// Nothing after this can be cut.
+    #[error("{0}")]
+    Corrupt(&'static str),
+    #[error("the input ended inside a frame")]
+    Unfinished,
+    #[error("no more of the frame came within frame_timeout")]
+    TimedOut,
+}
+
+/// Room for the result of a cut. A thread reuses one for all its connections.
+pub struct Batch {
+    spans: Vec<Span>,
+    /// A frame that was put together from several reads.
+    joined: Vec<u8>,
+    /// The most frames to cut at a time.
+    pub limit: usize,
+}
+
+thread_local! {
+    static SPANS: Cell<Vec<Span>> = const { Cell::new(Vec::new()) };
+}
+
+impl Batch {
+    pub fn new(limit: usize) -> Self {
+        Self { spans: SPANS.take(), joined: Vec::new(), limit }
+    }
+
+    fn single(&mut self, frame: Vec<u8>, span: Span, framing: FramingId) -> Frames<'_> {
+        buffer_pool::give(mem::replace(&mut self.joined, frame));
+        self.spans.clear();
+        self.spans.push(span);
+        Frames { data: &self.joined, spans: &self.spans, framing }
+    }
+}
+
+impl Drop for Batch {
+    fn drop(&mut self) {
+        SPANS.set(mem::take(&mut self.spans));
+        buffer_pool::give(mem::take(&mut self.joined));
+    }
+}
+
+/// One stream's place in its framing.
+#[derive(Default)]
+pub struct Cutter {
+    /// The stream offset of the next byte.
+    offset: u64,
+    /// The unfinished frame. Of one that is being skipped, only its edges.
+    held: Vec<u8>,
+    /// How much of the unfinished frame has come. Zero between frames.
+    received: u64,
+    state: State,
+    skipping: bool,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    Scanning(Nesting),
+    /// The frame's length is known, and so many bytes are still to come. The lengths of header and
+    /// trailer are bounded by the options.
+    Filling {
+        missing: u64,
+        header: u32,
+        trailer: u8,
+        verbatim: bool,
+    },
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self::Scanning(Nesting::default())
+    }
+}
+
+impl Cutter {
+    /// Between frames, at `offset` in the stream.
+    pub fn at(offset: u64) -> Self {
+        Self { offset, ..Self::default() }
+    }
+
+    /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
+    /// `input` is used up.
+    pub(super) fn cut<'a, 'input: 'a, F: Framing>(
+        &mut self,
+        framing: &F,
+        rules: &Rules,
+        input: &mut &'input [u8],
+        batch: &'a mut Batch,
+    ) -> Option<Result<Frames<'a>, Fault>> {
+        while !input.is_empty() {
+            if !self.is_inside_frame() {
+                let data = *input;
+                let verbatim = self.cut_in_place(framing, rules, input, batch);
+                if !batch.spans.is_empty() {
+                    if !verbatim {
+                        batch.spans.iter_mut().for_each(|span| *span = Span::bare(span.payload()));
+                    }
+                    let framing = if verbatim { rules.id } else { FramingId::BARE };
+                    return Some(Ok(Frames { data, spans: &batch.spans, framing }));
+                }
+                if input.is_empty() {
+                    break;
+                }
+            }
+            if let Err(fault) = self.look_ahead(framing, rules, input) {
+                return Some(Err(fault));
+            }
+            if let Some((frame, span, framing)) = self.gather(rules, input) {
+                return Some(Ok(batch.single(frame, span, framing)));
+            }
+        }
+        None
+    }
+
+    /// The fast path: lists whole frames up to the first bad one, and holds an unfinished tail.
+    /// Says whether all the listed frames may be written as they came.
+    fn cut_in_place<F: Framing>(
+        &mut self,
+        framing: &F,
+        rules: &Rules,
+        input: &mut &[u8],
+        batch: &mut Batch,
+    ) -> bool {
+        let (data, max_frame) = (*input, rules.max_frame);
+        let mut verbatim = true;
+        // As a local, the list's length stays in a register.
+        let (mut spans, limit) = (mem::take(&mut batch.spans), batch.limit);
+        spans.clear();
+        let mut rest = &data[framing.list(data, max_frame, limit, &mut spans)..];
+        while spans.len() < limit
+            && let Some(&first) = rest.first()
+        {
+            if framing.is_filler(first) {
+                rest = &rest[1..];
+                continue;
+            }
+            let mut nesting = Nesting::default();
+            match framing.scan(Seen::fresh(rest), &mut nesting) {
+                Scan::Frame(extent) if extent.payload <= max_frame as u64 => {
+                    let payload_end = extent.header + extent.payload as usize;
+                    let Some(after) = rest.get(payload_end + extent.trailer..) else { break };
+                    let (start, end) = (data.len() - rest.len(), data.len() - after.len());
+                    let payload = start + extent.header..start + payload_end;
+                    spans.push(Span::new(start..end, payload));
+                    verbatim &= framing.is_verbatim(extent);
+                    rest = after;
+                }
+                // Holding the tail now saves scanning it again.
+                Scan::More(at_least) if at_least <= max_frame => {
+                    self.state = State::Scanning(nesting);
+                    self.hold(mem::take(&mut rest));
+                }
+                _ => break,
+            }
+        }
+        batch.spans = spans;
+        self.offset += (data.len() - rest.len()) as u64;
+        *input = rest;
+        verbatim
+    }
+
+    /// Scans `input` as the next part of the current frame, unless its end is known already.
+    fn look_ahead<F: Framing>(
+        &mut self,
+        framing: &F,
+        rules: &Rules,
+        input: &mut &[u8],
+    ) -> Result<(), Fault> {
+        let State::Scanning(nesting) = &mut self.state else { return Ok(()) };
+        let payload = match framing.scan(Seen { earlier: &self.held, fresh: input }, nesting) {
+            Scan::Corrupt(reason) => return Err(self.fault(FaultKind::Corrupt(reason))),
+            Scan::More(at_least) => at_least as u64,
+            Scan::Frame(extent @ Extent { header, payload, trailer }) => {
+                self.state = State::Filling {
+                    missing: extent.total() - self.held.len() as u64,
+                    header: header as u32,
+                    trailer: trailer as u8,
+                    verbatim: framing.is_verbatim(extent),
+                };
+                payload
+            }
+        };
+        if self.skipping || payload <= rules.max_frame as u64 {
+            return Ok(());
+        }
+        let fault = self.fault(FaultKind::Oversize);
+        self.skipping = true;
+        self.gather(rules, input);
+        Err(fault)
+    }
+
+    /// Takes the part of `input` that belongs to the current frame, and returns the frame if that
+    /// completes it and it is not being skipped.
+    fn gather(&mut self, rules: &Rules, input: &mut &[u8]) -> Option<(Vec<u8>, Span, FramingId)> {
+        let mut len = input.len();
+        if let State::Filling { missing, .. } = &mut self.state {
+            len = (len as u64).min(*missing) as usize;
+            *missing -= len as u64;
+        }
+        let (part, rest) = input.split_at(len);
+        *input = rest;
+        self.offset += len as u64;
+        self.hold(part);
+
+        let State::Filling { missing: 0, header, trailer, verbatim } = self.state else {
+            return None;
+        };
+        let frame = self.take_held()?;
+        let payload = header as usize..frame.len() - usize::from(trailer);
+        let (span, framing) = match verbatim {
+            true => (Span::new(0..frame.len(), payload), rules.id),
+            false => (Span::bare(payload), FramingId::BARE),
+        };
+        Some((frame, span, framing))
+    }
+
+    fn hold(&mut self, part: &[u8]) {
+        self.received += part.len() as u64;
+        let seen = Seen { earlier: &self.held, fresh: part };
+        if self.skipping && seen.len() > 2 * EDGE {
+            let mut edges = buffer_pool::take(2 * EDGE);
+            let positions = (0..EDGE).chain(seen.len() - EDGE..seen.len());
+            edges.extend(positions.filter_map(|position| seen.get(position)));
+            buffer_pool::give(mem::replace(&mut self.held, edges));
+        } else {
+            buffer_pool::extend(&mut self.held, part);
+        }
+    }
+
+    /// Ends the input. An unfinished frame is passed on, bare, if `flush` is set.
+    pub(super) fn finish<'a, F: Framing>(
+        &mut self,
+        framing: &F,
+        rules: &Rules,
+        flush: bool,
+        batch: &'a mut Batch,
+    ) -> Option<Result<Frames<'a>, Fault>> {
+        let payload = framing.start_len()..self.held.len();
+        if !flush || payload.start > payload.end {
+            return self.abandon().map(Err);
+        }
+        let oversize = self.fault(FaultKind::Oversize);
+        let frame = self.take_held()?;
+        if payload.len() > rules.max_frame {
+            return Some(Err(oversize));
+        }
+        Some(Ok(batch.single(frame, Span::bare(payload), FramingId::BARE)))
+    }
+
+    /// Drops the unfinished frame, and reports it unless it was reported as oversize before.
+    pub fn abandon(&mut self) -> Option<Fault> {
+        let fault = self.fault(FaultKind::Unfinished);
+        buffer_pool::give(self.take_held()?);
+        Some(fault)
+    }
+
+    /// Leaves the current frame, and returns its bytes unless it was being skipped.
+    pub fn take_held(&mut self) -> Option<Vec<u8>> {
+        let Self { held, skipping, .. } = mem::replace(self, Self::at(self.offset));
+        if skipping || held.is_empty() {
+            buffer_pool::give(held);
+            return None;
+        }
+        Some(held)
+    }
+
+    pub fn is_inside_frame(&self) -> bool {
+        self.received > 0
+    }
+
+    /// The stream offset of the current frame, or between frames, of the next byte.
+    pub fn frame_offset(&self) -> u64 {
+        self.offset - self.received
+    }
+
+    /// The memory that the unfinished frame takes.
+    pub fn held_bytes(&self) -> usize {
+        self.held.capacity()
+    }
+
+    fn fault(&self, kind: FaultKind) -> Fault {
+        Fault { offset: self.frame_offset(), kind }
+    }
+}

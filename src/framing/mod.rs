@@ -1,0 +1,35 @@
+//! Framings: how a byte stream is split into frames, and how a payload is framed. No I/O happens here.
+//!
+//! Each framer is a pure [`Framing`](scan::Framing): it says where a frame ends, and wraps a payload.
+//! The [`Cutter`] holds the state between reads, for every framer alike.
+
+mod buffer_pool;
+mod codec;
+mod decoder;
+mod delimiter;
+mod fixed_length;
+mod json;
+mod length_field;
+mod line;
+mod masks;
+mod mllp;
+mod options;
+mod rules;
+mod scan;
+mod syslog;
+#[cfg(test)]
+pub(crate) mod tests;
+mod varint;
+
+pub use codec::Codec;
+pub use decoder::{Batch, Cutter, Fault, FaultKind};
+pub use delimiter::Delimiter;
+pub use fixed_length::FixedLength;
+pub use json::Json;
+pub use length_field::LengthField;
+pub use line::Line;
+pub use mllp::Mllp;
+pub use options::FramerOptions;
+pub use rules::Rules;
+pub use syslog::Syslog;
+pub use varint::Varint;

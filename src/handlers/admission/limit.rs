@@ -1,0 +1,172 @@
+//! The `limit` handler.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::refusal::{Gate, guard};
+use crate::engine::Initializer;
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::kind::{Kind, Place};
+use crate::handlers::setup::spec::Spec;
+use crate::stats::Refusal;
+use crate::values::within;
+
+pub const KIND: Kind = Kind::with_reader::<Limit>(
+    "limit",
+    r#"[{ type = "limit", per_ip = 20, rate = 500 }, "echo"]"#,
+    |node, reader| reader.consistent(node, Limit::validate),
+)
+.places(&[Place::Listener, Place::Accept]);
+
+/// Enough that two loops seldom want the same lock, which is held for one look-up.
+const SHARDS: usize = 32;
+const NANOS_A_SECOND: u64 = 1_000_000_000;
+
+/// Refuses connections or UDP sessions past a limit, counted across all workers.
+///
+/// After `proxy_protocol` it sees the real client. The counts outlive a reload; on a route, for as
+/// long as its matchers stay the same.
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limit {
+    /// The most open connections from one IP address. Peers of a Unix socket are not counted.
+    #[serde(deserialize_with = "within::<1, { u32::MAX }, _, _>")]
+    pub per_ip: Option<u32>,
+    /// The most new connections a second, from all clients together. One second's worth may come
+    /// at once.
+    #[serde(deserialize_with = "within::<1, 1_000_000_000, _, _>")]
+    pub rate: Option<u32>,
+}
+
+impl Limit {
+    fn validate(&self) -> Result<(), &'static str> {
+        self.per_ip.or(self.rate).map(drop).ok_or("`limit` needs `per_ip` or `rate`")
+    }
+}
+
+impl Spec for Limit {
+    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
+        guard(KIND.name, Arc::new(Limiter { limit: self, usage: site.lasting() }))
+    }
+}
+
+struct Limiter {
+    limit: Arc<Limit>,
+    usage: Arc<Usage>,
+}
+
+impl Gate for Limiter {
+    type Permit = Permit;
+
+    fn admit(&self, client: Option<IpAddr>, now: Instant) -> Result<Option<Permit>, Refusal> {
+        // In this order, a client that is past its own limit uses up none of the others' rate.
+        let counted = client.zip(self.limit.per_ip);
+        let permit = counted.map(|(client, most)| self.usage.open(client, most)).transpose()?;
+        self.limit.rate.map(|rate| self.usage.arrive(rate, now)).transpose()?;
+        Ok(permit)
+    }
+}
+
+/// What has been counted, apart from the limits, which a reload may change.
+struct Usage {
+    open: [Mutex<HashMap<IpAddr, u32>>; SHARDS],
+    sharding: RandomState,
+    epoch: Instant,
+    /// When a whole burst will be allowed again, in nanoseconds since `epoch`.
+    rested_at: AtomicU64,
+}
+
+impl Default for Usage {
+    fn default() -> Self {
+        let (open, sharding, rested_at) = Default::default();
+        Self { open, sharding, epoch: Instant::now(), rested_at }
+    }
+}
+
+impl Usage {
+    fn shard(&self, client: IpAddr) -> MutexGuard<'_, HashMap<IpAddr, u32>> {
+        let shard = &self.open[self.sharding.hash_one(client) as usize % SHARDS];
+        shard.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn open(self: &Arc<Self>, client: IpAddr, most: u32) -> Result<Permit, Refusal> {
+        let mut shard = self.shard(client);
+        let open = shard.entry(client).or_default();
+        if *open >= most {
+            return Err(Refusal::PerIp);
+        }
+        *open += 1;
+        Ok(Permit { usage: self.clone(), client })
+    }
+
+    fn arrive(&self, rate: u32, now: Instant) -> Result<(), Refusal> {
+        let now = now.saturating_duration_since(self.epoch).as_nanos() as u64;
+        let interval = NANOS_A_SECOND / u64::from(rate);
+        let spend = |rested_at: u64| {
+            let rested_at = rested_at.max(now) + interval;
+            (rested_at - now <= interval * u64::from(rate)).then_some(rested_at)
+        };
+        self.rested_at.fetch_update(Relaxed, Relaxed, spend).map(drop).map_err(|_| Refusal::Rate)
+    }
+}
+
+/// One open connection. It keeps the address that was counted, which a PROXY header may replace.
+struct Permit {
+    usage: Arc<Usage>,
+    client: IpAddr,
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut shard = self.usage.shard(self.client);
+        match shard.entry(self.client) {
+            Entry::Occupied(open) if *open.get() == 1 => drop(open.remove()),
+            entry => drop(entry.and_modify(|open| *open -= 1)),
+        }
+        let addresses = shard.len();
+        if shard.capacity() > 8 * addresses + 16 {
+            shard.shrink_to(2 * addresses);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_shrinks_when_its_clients_have_gone() {
+        let usage = Arc::<Usage>::default();
+        let total = |measure: fn(&HashMap<IpAddr, u32>) -> usize| -> usize {
+            usage.open.iter().map(|shard| measure(&shard.lock().unwrap())).sum()
+        };
+        let clients = (0..20_000).map(|number| IpAddr::V4(number.into()));
+        let permits = Vec::from_iter(clients.map(|client| usage.open(client, 1).unwrap()));
+        assert_eq!(total(HashMap::len), 20_000);
+        drop(permits);
+        assert_eq!(total(HashMap::len), 0);
+        assert!(total(HashMap::capacity) <= 16 * SHARDS);
+    }
+
+    #[test]
+    fn threads_share_both_limits_exactly() {
+        let (usage, now) = (Arc::<Usage>::default(), Instant::now());
+        let attempts = || {
+            let opened = (0..500).filter_map(|_| usage.open([10, 0, 0, 1].into(), 700).ok());
+            (Vec::from_iter(opened), (0..500).filter(|_| usage.arrive(900, now).is_ok()).count())
+        };
+        let outcomes = std::thread::scope(|scope| {
+            [(); 4].map(|()| scope.spawn(attempts)).map(|thread| thread.join().unwrap())
+        });
+        assert_eq!(outcomes.iter().map(|(permits, _)| permits.len()).sum::<usize>(), 700);
+        assert_eq!(outcomes.iter().map(|(_, arrivals)| arrivals).sum::<usize>(), 900);
+    }
+}

@@ -1,0 +1,114 @@
+//! The `proxy_protocol` handler.
+
+mod header;
+
+use std::fmt;
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::preamble::{Cutoff, Examiner, Preamble, Verdict};
+use crate::document::Report;
+use crate::engine::{Context, Initializer, Peer, Pipeline};
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::kind::Kind;
+use crate::handlers::setup::spec::{Entry, Flow, Spec};
+use crate::stats::Refusal;
+use crate::values::{Cidr, List, Timeout, non_empty, text_value};
+
+pub use header::Header;
+
+pub const KIND: Kind = Kind::new::<ProxyProtocol>(
+    "proxy_protocol",
+    r#"[{ type = "proxy_protocol", trusted = "10.0.0.0/8" }, "echo"]"#,
+);
+
+/// Takes the client's real address from a PROXY protocol header, v1 or v2.
+///
+/// It sets both addresses for the handlers after it, and removes itself. A header that names no IP
+/// addresses (LOCAL, UNKNOWN, UNSPEC or a Unix socket's) keeps the socket's. Of the TLVs of v2, a
+/// CRC32C is verified and the rest are skipped. It works on streams only, before any handler that
+/// reads bytes.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct ProxyProtocol {
+    /// The peers that may send a header: networks, and the word `unix` for the peers of a Unix
+    /// socket. Other peers are closed.
+    #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
+    trusted: List<Trusted>,
+    /// How long to wait for the whole header.
+    #[serde(default = "default_timeout")]
+    timeout: Timeout,
+}
+
+fn default_timeout() -> Timeout {
+    Timeout::seconds(5)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Trusted {
+    Network(Cidr),
+    Unix,
+}
+
+text_value!(Trusted, "network", "a network such as \"10.0.0.0/8\", or \"unix\"", |text| {
+    match text.eq_ignore_ascii_case("unix") {
+        true => Ok(Trusted::Unix),
+        false => text.parse().map(Trusted::Network),
+    }
+});
+
+impl fmt::Display for Trusted {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Network(network) => network.fmt(f),
+            Self::Unix => f.write_str("unix"),
+        }
+    }
+}
+
+impl Spec for ProxyProtocol {
+    fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
+        flow.require_stream(entry, report);
+        if let Some(reader) = flow.first_reader {
+            let message =
+                format!("`proxy_protocol` must come before `{reader}`, which reads bytes");
+            report.error(entry.span.clone(), message);
+        }
+    }
+
+    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+        Arc::new(move |pipeline| {
+            pipeline.add(KIND.name, Preamble::new(self.clone(), self.timeout));
+        })
+    }
+}
+
+impl ProxyProtocol {
+    fn trusts(&self, Peer(peer): Peer) -> bool {
+        self.trusted.iter().any(|trusted| match trusted {
+            Trusted::Network(network) => peer.is_some_and(|peer| network.contains(peer.ip())),
+            Trusted::Unix => peer.is_none(),
+        })
+    }
+}
+
+impl Examiner for Arc<ProxyProtocol> {
+    fn examine(&mut self, ctx: &mut Context<'_>, input: &[u8], cutoff: Option<Cutoff>) -> Verdict {
+        if input.is_empty() && !self.trusts(ctx.channel().peer()) {
+            return Verdict::Refuse(Refusal::UntrustedProxy);
+        }
+        match (Header::parse(input), cutoff) {
+            (Header::Complete { length, addresses }, _) => {
+                addresses.into_iter().for_each(|real| ctx.channel_mut().set_addresses(real));
+                Verdict::Leave { consumed: length, successors: Pipeline::default() }
+            }
+            (Header::Unfinished, None) => Verdict::Wait,
+            (Header::Unfinished, Some(Cutoff::Timeout)) => Verdict::Refuse(Refusal::HeaderTimeout),
+            // A balancer's check of the port.
+            _ if input.is_empty() => Verdict::Close,
+            _ => Verdict::Refuse(Refusal::BadHeader),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! The `idle` handler.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::document::Report;
+use crate::engine::{Context, Event, Inbound, Initializer, Message};
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::kind::{Kind, Place};
+use crate::handlers::setup::spec::{Entry, Flow, Spec};
+use crate::stats::CloseReason;
+use crate::values::{ByteString, Timeout};
+
+pub const KIND: Kind = Kind::with_reader::<Idle>(
+    "idle",
+    r#"["line", { type = "idle", read = "5m", write = "30s", heartbeat = "PING" }, "echo"]"#,
+    |node, reader| reader.consistent(node, Idle::validate),
+)
+.places(&[Place::Listener, Place::Upstream]);
+
+/// Closes a silent connection, or sends it heartbeats.
+///
+/// Time spent paused by a slow peer does not count as silence, whichever side is the slow one. No
+/// heartbeat is sent while earlier output still waits for the peer, and none counts as progress for
+/// `session_timeout` or `half_close_timeout`. Without a framer, a heartbeat
+/// can land inside a message whose sender stops for that long.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Idle {
+    /// Closes the connection once nothing was read for this long.
+    pub read: Timeout,
+    /// Sends `heartbeat` whenever nothing was written for this long.
+    pub write: Timeout,
+    /// Closes the connection once nothing was read or written for this long, heartbeats aside.
+    pub all: Timeout,
+    /// What `write` sends: as a frame after a framer or on UDP, and otherwise as it is.
+    pub heartbeat: Option<ByteString>,
+}
+
+impl Default for Idle {
+    fn default() -> Self {
+        Self { read: Timeout::OFF, write: Timeout::OFF, all: Timeout::OFF, heartbeat: None }
+    }
+}
+
+impl Idle {
+    fn validate(&self) -> Result<(), &'static str> {
+        match (self.write.0, &self.heartbeat) {
+            (Some(_), None) => Err("`write` needs a `heartbeat` to send"),
+            (None, Some(_)) => Err("`heartbeat` needs `write`, the silence after which it is sent"),
+            (None, None) if self.read.0.or(self.all.0).is_none() => {
+                Err("`idle` needs a time in `read`, `write` or `all`")
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Spec for Idle {
+    fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
+        let Some(heartbeat) = &self.heartbeat else { return };
+        let span = entry.span_of("heartbeat");
+        if flow.is_unframed() && heartbeat.is_empty() {
+            report.error(span, "an empty heartbeat sends nothing, unless a framer comes before it");
+        } else if let Some(codec) = flow.codec.as_ref().filter(|_| !flow.is_datagram)
+            && let Err(unfit) = codec.encode(heartbeat, &mut Vec::new())
+        {
+            report.error(span, format!("the framer cannot carry this heartbeat: {unfit}"));
+        }
+    }
+
+    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+        Arc::new(move |pipeline| {
+            pipeline.add(KIND.name, Watch { options: self.clone(), stamps: None });
+        })
+    }
+}
+
+/// Traffic never touches the timer. When that fires, it compares the channel's stamps and rearms.
+struct Watch {
+    options: Arc<Idle>,
+    /// From `Active` on.
+    stamps: Option<Stamps>,
+}
+
+struct Stamps {
+    /// The silence before this is not the peer's doing.
+    excused: Instant,
+    /// When a heartbeat was last due.
+    beat: Instant,
+}
+
+impl Watch {
+    fn look(&mut self, ctx: &mut Context<'_>) {
+        let Some(stamps) = self.stamps.as_mut().filter(|_| !ctx.channel().is_closing()) else {
+            return;
+        };
+        let (now, Idle { read, write, all, heartbeat }) = (ctx.now(), &*self.options);
+        let channel = ctx.channel();
+        let partner = channel.partner().and_then(|partner| ctx.event_loop.channel(partner));
+        if partner.is_some_and(|partner| partner.is_paused()) {
+            stamps.excused = now;
+        }
+        let last_read = channel.silent_since(now).max(stamps.excused);
+        let written = channel.last_real_write();
+
+        let read_due = read.0.map(|limit| last_read + limit);
+        let all_due = all.0.map(|limit| last_read.max(written) + limit);
+        for (due, silence) in [(read_due, "read"), (all_due, "read or written")] {
+            if due.is_some_and(|due| due <= now) {
+                let (on, peer) = (channel.group().name(), channel.peer());
+                tracing::info!(%on, %peer, "closing an idle connection: nothing was {silence}");
+                return ctx.close(CloseReason::Idle);
+            }
+        }
+
+        let mut beat_due = None;
+        if let Some((period, heartbeat)) = write.0.zip(heartbeat.as_ref())
+            && channel.accepts_writes()
+        {
+            if written.max(stamps.beat) + period <= now {
+                stamps.beat = now;
+                if channel.queued() == 0 && ctx.event_loop.notice_slow_reader(ctx.id()) == 0 {
+                    ctx.channel_mut().discount_write(now);
+                    ctx.write(Message::Bytes(heartbeat));
+                    ctx.flush();
+                }
+            }
+            beat_due = Some(written.max(stamps.beat) + period);
+        }
+        if let Some(next) = [read_due, all_due, beat_due].into_iter().flatten().min() {
+            ctx.set_timer(next);
+        }
+    }
+}
+
+impl Inbound for Watch {
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        let now = ctx.now();
+        match (event, &mut self.stamps) {
+            (Event::Active, stamps) => {
+                *stamps = Some(Stamps { excused: now, beat: now });
+                self.look(ctx);
+            }
+            // This is when the partner is paused or resumed on this channel's account.
+            (Event::WritabilityChanged, Some(stamps)) => stamps.excused = now,
+            _ => {}
+        }
+        ctx.fire(event);
+    }
+
+    fn timer(&mut self, ctx: &mut Context<'_>) {
+        if self.options.all.0.is_some() {
+            ctx.event_loop.notice_slow_reader(ctx.id());
+        }
+        self.look(ctx);
+    }
+
+    fn needs_bytes(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,48 @@
+//! A framer on a datagram channel, where a bad frame never ends the session.
+
+use std::sync::Arc;
+
+use super::report::{BATCH_LIMIT, pass_on, report};
+use crate::engine::{Context, Frames, Inbound, Message, Span};
+use crate::framing::Codec;
+use crate::framing::{Batch, Cutter, Fault, FaultKind};
+
+pub struct DatagramReader(pub Arc<dyn Codec>);
+
+impl DatagramReader {
+    fn receive(&self, ctx: &mut Context<'_>, datagram: &[u8]) {
+        if self.0.splits_datagrams() {
+            self.split(ctx, datagram);
+        } else if datagram.len() > self.0.rules().max_frame {
+            report(ctx, Fault { offset: 0, kind: FaultKind::Oversize });
+        } else {
+            pass_on(ctx, Frames::bare(datagram, &[Span::bare(0..datagram.len())]));
+        }
+    }
+
+    /// Treats the datagram as a stream of its own, whose end closes the last frame.
+    fn split(&self, ctx: &mut Context<'_>, mut datagram: &[u8]) {
+        let (mut cutter, mut batch) = (Cutter::default(), Batch::new(BATCH_LIMIT));
+        while let Some(cut) = self.0.cut(&mut cutter, &mut datagram, &mut batch) {
+            match cut {
+                Ok(frames) => pass_on(ctx, frames),
+                Err(fault @ Fault { kind: FaultKind::Oversize, .. }) => report(ctx, fault),
+                Err(corrupt) => return report(ctx, corrupt),
+            }
+        }
+        match self.0.finish(&mut cutter, true, &mut batch) {
+            Some(Ok(frames)) => pass_on(ctx, frames),
+            Some(Err(fault)) => report(ctx, fault),
+            None => {}
+        }
+    }
+}
+
+impl Inbound for DatagramReader {
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        match message {
+            Message::Bytes(datagram) => self.receive(ctx, datagram),
+            Message::Frames(all) => all.payloads().for_each(|datagram| self.receive(ctx, datagram)),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Handlers that split a stream into frames, and drop or change those frames.
+
+mod datagram;
+pub mod filter;
+pub mod framer;
+pub mod insert;
+pub mod install;
+mod reader;
+mod report;
+mod scratch;
+mod writer;

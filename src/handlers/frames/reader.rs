@@ -1,0 +1,207 @@
+//! The inbound half of a framer on a stream.
+
+use std::cell::RefCell;
+use std::mem;
+use std::sync::Arc;
+
+use super::report::{BATCH_LIMIT, pass_on, report};
+use crate::engine::{Context, Event, Inbound, Message};
+use crate::framing::Codec;
+use crate::framing::{Batch, Cutter, Fault, FaultKind};
+use crate::stats::CloseReason;
+
+const MOST_SPARE: usize = 1024;
+
+thread_local! {
+    #[expect(clippy::vec_box, reason = "connections keep the box")]
+    static SPARE: RefCell<Vec<Box<Work>>> = const { RefCell::new(Vec::new()) };
+}
+
+pub struct StreamReader {
+    codec: Arc<dyn Codec>,
+    /// The stream offset of the next byte, while there is no `work`.
+    offset: u64,
+    /// Lent by the thread while input is held, so that an idle connection pays for a pointer only.
+    work: Option<Box<Work>>,
+}
+
+#[derive(Default)]
+struct Work {
+    cutter: Cutter,
+    /// Input that waits for a pipeline edit, which may hand it to another handler, or for room in
+    /// a queue. Uncut, it takes less memory than its frames would.
+    postponed: Vec<u8>,
+    /// How much of `postponed` has been cut since.
+    done: usize,
+}
+
+/// Queued behind a pipeline edit, for a framer that the edit leaves in place.
+struct EditDone;
+
+fn must_wait(ctx: &Context<'_>) -> bool {
+    ctx.is_edit_pending() || ctx.channel().waits_for_queue()
+}
+
+impl StreamReader {
+    pub fn new(codec: Arc<dyn Codec>) -> Self {
+        Self { codec, offset: 0, work: None }
+    }
+
+    /// Runs `job` on the stream's state, and then accounts for what that holds.
+    #[inline]
+    fn with_work(
+        &mut self,
+        ctx: &mut Context<'_>,
+        job: impl FnOnce(&mut Work, &dyn Codec, &mut Context<'_>),
+    ) {
+        let mut work = self.work.take().unwrap_or_else(|| {
+            let mut work = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+            work.cutter = Cutter::at(self.offset);
+            work
+        });
+        job(&mut work, &*self.codec, ctx);
+        ctx.set_held(work.cutter.held_bytes() + work.postponed.capacity());
+
+        if work.cutter.is_inside_frame() || !work.postponed.is_empty() {
+            if let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| !ctx.has_timer()) {
+                ctx.set_timer(ctx.now() + timeout);
+            }
+            self.work = Some(work);
+        } else {
+            self.offset = work.cutter.frame_offset();
+            SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < MOST_SPARE).then_some(work)));
+        }
+    }
+}
+
+impl Work {
+    fn receive(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, input: &[u8]) {
+        if !self.postponed.is_empty() {
+            return self.postponed.extend_from_slice(input);
+        }
+        let rest = self.cut(codec, ctx, input, must_wait);
+        if !rest.is_empty() {
+            self.postpone(ctx, rest.to_vec(), 0);
+        }
+    }
+
+    fn postpone(&mut self, ctx: &mut Context<'_>, input: Vec<u8>, done: usize) {
+        (self.postponed, self.done) = (input, done);
+        if ctx.is_edit_pending() {
+            ctx.event_loop.notify(ctx.id(), EditDone);
+        }
+    }
+
+    fn catch_up(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>) {
+        let input = mem::take(&mut self.postponed);
+        let done = mem::take(&mut self.done);
+        let left = self.cut(codec, ctx, &input[done..], must_wait).len();
+        if left > 0 {
+            let done = input.len() - left;
+            self.postpone(ctx, input, done);
+        }
+    }
+
+    /// Passes on the frames of `input` until `must_wait`, and returns what is left then.
+    #[inline]
+    fn cut<'a>(
+        &mut self,
+        codec: &dyn Codec,
+        ctx: &mut Context<'_>,
+        mut input: &'a [u8],
+        must_wait: impl Fn(&Context<'_>) -> bool,
+    ) -> &'a [u8] {
+        let mut batch = Batch::new(BATCH_LIMIT);
+        while !input.is_empty() && !must_wait(ctx) {
+            // The first frame goes alone, as it may be a greeting that changes the pipeline.
+            batch.limit = if ctx.channel().totals().frames_in == 0 { 1 } else { BATCH_LIMIT };
+            match codec.cut(&mut self.cutter, &mut input, &mut batch) {
+                Some(Ok(frames)) => pass_on(ctx, frames),
+                Some(Err(fault)) => {
+                    report(ctx, fault);
+                    let reason = match fault.kind {
+                        FaultKind::Oversize if codec.rules().skip_oversize => continue,
+                        FaultKind::Oversize => CloseReason::Oversize,
+                        _ => CloseReason::Corrupt,
+                    };
+                    self.cutter.abandon();
+                    ctx.close(reason);
+                    return &[];
+                }
+                None => {}
+            }
+        }
+        input
+    }
+
+    fn finish(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, flush: bool) {
+        let (postponed, done) = (mem::take(&mut self.postponed), mem::take(&mut self.done));
+        self.cut(codec, ctx, &postponed[done..], |_| false);
+        match codec.finish(&mut self.cutter, flush, &mut Batch::new(1)) {
+            Some(Ok(frames)) => pass_on(ctx, frames),
+            Some(Err(fault)) => report(ctx, fault),
+            None => {}
+        }
+    }
+}
+
+impl Inbound for StreamReader {
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        self.with_work(ctx, |work, codec, ctx| match message {
+            Message::Bytes(input) => work.receive(codec, ctx, input),
+            Message::Frames(all) => {
+                all.payloads().for_each(|input| work.receive(codec, ctx, input))
+            }
+        });
+    }
+
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        match event {
+            _ if self.work.is_none() => {}
+            Event::InputClosed => {
+                // A frame that a shutdown has cut off is torn, not the sender's last.
+                let flush = self.codec.rules().flush_partial && !ctx.channel().is_input_cut_short();
+                self.with_work(ctx, |work, codec, ctx| work.finish(codec, ctx, flush));
+                ctx.fire(Event::ReadComplete);
+            }
+            Event::Inactive(_) => {
+                self.with_work(ctx, |work, codec, ctx| work.finish(codec, ctx, false));
+            }
+            // A later handler may end the wait on hearing this.
+            Event::User(_) if self.work.as_ref().is_some_and(|work| !work.postponed.is_empty()) => {
+                ctx.fire(event);
+                self.with_work(ctx, |work, codec, ctx| work.catch_up(codec, ctx));
+                return ctx.fire(Event::ReadComplete);
+            }
+            _ => {}
+        }
+        ctx.fire(event);
+    }
+
+    /// Reads never move the timer. It compares the time of the last one when it fires.
+    fn timer(&mut self, ctx: &mut Context<'_>) {
+        let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| self.work.is_some()) else {
+            return;
+        };
+        let deadline = ctx.channel().silent_since(ctx.now()) + timeout;
+        if deadline > ctx.now() {
+            return ctx.set_timer(deadline);
+        }
+        self.with_work(ctx, |work, _, ctx| {
+            if let Some(fault) = work.cutter.abandon() {
+                report(ctx, Fault { kind: FaultKind::TimedOut, ..fault });
+            }
+        });
+        ctx.close(CloseReason::FrameTimeout);
+    }
+
+    fn removed(&mut self, ctx: &mut Context<'_>) {
+        let Some(mut work) = self.work.take() else { return };
+        let mut leftover = work.cutter.take_held().unwrap_or_default();
+        leftover.extend_from_slice(&work.postponed[work.done..]);
+        if !leftover.is_empty() {
+            ctx.fire_read(Message::Bytes(&leftover));
+            ctx.fire(Event::ReadComplete);
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Passes frames to the next handler, and accounts for those that go no further.
+
+use crate::engine::{Channel, Context, Frames, Message};
+use crate::framing::{Fault, FaultKind};
+use crate::stats::Dropped;
+
+/// Enough to make dispatch cheap, and few enough that their spans stay in the cache.
+pub const BATCH_LIMIT: usize = 1024;
+
+pub fn pass_on(ctx: &mut Context<'_>, frames: Frames<'_>) {
+    ctx.count_frames_in(frames.len());
+    if ctx.channel().is_closing() {
+        ctx.count_dropped(Dropped::Closed, frames.len());
+        log_too_late(ctx.channel(), frames.len());
+    } else {
+        ctx.fire_read(Message::Frames(frames));
+    }
+}
+
+#[cold]
+pub fn log_too_late(channel: &Channel, frames: usize) {
+    let (on, peer) = (channel.group().name(), channel.peer());
+    tracing::warn!(%on, %peer, frames, "frames dropped: the connection is closing");
+}
+
+#[cold]
+pub fn report(ctx: &Context<'_>, Fault { offset, kind: reason }: Fault) {
+    let (on, peer) = (ctx.channel().group().name(), ctx.channel().peer());
+    // Each kind has its own line, so that a flood of one cannot use up the others' rate limit.
+    let dropped = match reason {
+        FaultKind::Oversize => {
+            tracing::warn!(%on, %peer, offset, %reason, "oversize frame");
+            Dropped::Oversize
+        }
+        FaultKind::Corrupt(_) => {
+            tracing::warn!(%on, %peer, offset, %reason, "corrupt frame");
+            Dropped::Corrupt
+        }
+        FaultKind::Unfinished | FaultKind::TimedOut => {
+            tracing::warn!(%on, %peer, offset, %reason, "unfinished frame");
+            Dropped::Unfinished
+        }
+    };
+    ctx.count_dropped(dropped, 1);
+}

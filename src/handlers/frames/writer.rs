@@ -1,0 +1,81 @@
+//! The outbound half of a framer on a stream.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use super::report::log_too_late;
+use crate::engine::{Frames, Message, Outbound, OutboundContext, Span, Unfit};
+use crate::framing::Codec;
+use crate::stats::{CloseReason, Dropped};
+
+/// Encoded frames are passed on in pieces of about this size, which stay in the cache.
+const PIECE: usize = 32 << 10;
+const LARGEST_KEPT: usize = 4 << 20;
+
+thread_local! {
+    static ENCODED: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
+}
+
+pub struct StreamWriter(pub Arc<dyn Codec>);
+
+impl StreamWriter {
+    fn write_frames(&self, ctx: &mut OutboundContext<'_>, frames: Frames<'_>) {
+        if !ctx.channel().accepts_writes() {
+            drop_too_late(ctx, frames.len());
+        } else if frames.framing == self.0.id() {
+            frames.wire_runs().for_each(|run| ctx.write(Message::Bytes(run)));
+            ctx.count_frames_out(frames.len());
+        } else if let Err((index, reason)) = self.write_encoded(ctx, frames) {
+            let (on, peer) = (ctx.channel().group().name(), ctx.channel().peer());
+            let length = frames.spans[index].payload().len();
+            tracing::warn!(%on, %peer, length, %reason, "frame dropped: it cannot be encoded");
+            ctx.count_dropped(Dropped::Unencodable, 1);
+            drop_too_late(ctx, frames.len() - index - 1);
+            ctx.close(CloseReason::Unencodable);
+        }
+    }
+
+    /// Writes the frames before the first that is unfit, and names that one.
+    fn write_encoded(
+        &self,
+        ctx: &mut OutboundContext<'_>,
+        frames: Frames<'_>,
+    ) -> Result<(), (usize, Unfit)> {
+        let mut encoded = ENCODED.take();
+        let mut written = 0;
+        let mut outcome = Ok(());
+        while written < frames.len() && outcome.is_ok() {
+            let (count, unfit) =
+                self.0.encode_some(frames.starting_at(written), &mut encoded, PIECE);
+            written += count;
+            outcome = unfit.map_or(Ok(()), |unfit| Err((written, unfit)));
+            if count > 0 {
+                ctx.write(Message::Bytes(&encoded));
+                encoded.clear();
+            }
+        }
+        ctx.count_frames_out(written);
+        if encoded.capacity() <= LARGEST_KEPT {
+            ENCODED.set(encoded);
+        }
+        outcome
+    }
+}
+
+fn drop_too_late(ctx: &OutboundContext<'_>, frames: usize) {
+    if frames > 0 {
+        ctx.count_dropped(Dropped::Closed, frames);
+        log_too_late(ctx.channel(), frames);
+    }
+}
+
+impl Outbound for StreamWriter {
+    fn write(&mut self, ctx: &mut OutboundContext<'_>, message: Message<'_>) {
+        match message {
+            Message::Bytes(payload) => {
+                self.write_frames(ctx, Frames::bare(payload, &[Span::bare(0..payload.len())]));
+            }
+            Message::Frames(frames) => self.write_frames(ctx, frames),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! The `discard` handler.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::dry_run;
+use crate::engine::{Context, Event, Inbound, Initializer};
+use crate::handlers::setup::access_log;
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::kind::Kind;
+use crate::handlers::setup::spec::Spec;
+use crate::stats::CloseReason;
+
+pub const KIND: Kind = Kind::new::<Discard>("discard", r#"["logging", "discard"]"#).last();
+
+/// Reads everything, and sends nothing (RFC 863).
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Discard {}
+
+impl Spec for Discard {
+    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
+        dry_run::unless_dry(site, KIND.name, || Discard {})
+    }
+}
+
+impl Inbound for Discard {
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        let id = ctx.id();
+        match event {
+            Event::Active => access_log::open(ctx.event_loop, id, None),
+            Event::InputClosed => ctx.close(CloseReason::ClientClosed),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Stand-ins for the handlers that send, which say where each frame would go instead.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use super::upstream_ref::Outlet;
+use crate::engine::{Context, Event, FramingId, Inbound, Initializer, Message, Unfit};
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::target::Per;
+use crate::stats::{CloseReason, Dropped};
+use crate::upstream::Rehearsal;
+
+/// For `forward`, which is last, and for `mirror`.
+pub fn sending(name: &'static str, outlet: Arc<Outlet>, per: Per, is_last: bool) -> Initializer {
+    Arc::new(move |pipeline| {
+        pipeline.add(name, Reporter::new(name, Some((outlet.clone(), per)), is_last));
+    })
+}
+
+/// For a handler that ends a pipeline with no server: the real one, or in a dry run its stand-in.
+pub fn unless_dry<H: Inbound + 'static>(
+    site: &Site<'_>,
+    name: &'static str,
+    real: fn() -> H,
+) -> Initializer {
+    let is_dry_run = site.is_dry_run;
+    Arc::new(move |pipeline| {
+        match is_dry_run {
+            true => pipeline.add(name, Reporter::new(name, None, true)),
+            false => pipeline.add(name, real()),
+        };
+    })
+}
+
+struct Reporter {
+    name: &'static str,
+    outlet: Option<(Arc<Outlet>, Per)>,
+    rehearsal: Option<Rehearsal>,
+    is_last: bool,
+    /// With `per = "connection"`, an unfit payload ends the server's connection.
+    has_ended: bool,
+}
+
+impl Reporter {
+    fn new(name: &'static str, outlet: Option<(Arc<Outlet>, Per)>, is_last: bool) -> Self {
+        Self { name, outlet, rehearsal: None, is_last, has_ended: false }
+    }
+
+    fn destination(&self, payload: &[u8], framing: FramingId) -> Result<String, Unfit> {
+        match &self.rehearsal {
+            Some(rehearsal) => Ok(rehearsal.servers_for(payload, framing)?.join(",")),
+            None => Ok(self.name.into()),
+        }
+    }
+}
+
+impl Inbound for Reporter {
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        let framing =
+            if let Message::Frames(frames) = message { frames.framing } else { FramingId::BARE };
+        let prefix = if self.is_last { String::new() } else { format!("{} ", self.name) };
+        let mut report = String::new();
+        for payload in message.parts() {
+            if self.has_ended {
+                ctx.count_dropped(Dropped::Closed, 1);
+                continue;
+            }
+            let destination = self.destination(payload, framing).unwrap_or_else(|unfit| {
+                ctx.count_dropped(Dropped::Unencodable, 1);
+                self.has_ended = matches!(self.outlet, Some((_, Per::Connection)));
+                format!("dropped ({unfit})")
+            });
+            let _ = writeln!(report, "{prefix}{destination}\t{}", payload.escape_ascii());
+        }
+        // The report is the client's only reply, so it passes no framer and is paced like any other.
+        let id = ctx.id();
+        ctx.event_loop.write_at_head(id, Message::Bytes(report.as_bytes()));
+        if self.has_ended && self.is_last {
+            ctx.close(CloseReason::Unencodable);
+        }
+        ctx.fire_read(message);
+    }
+
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        let id = ctx.id();
+        match (event, &self.outlet) {
+            (Event::Active, Some((outlet, per))) => {
+                let client = ctx.channel().peer().0.map(|peer| peer.ip());
+                self.rehearsal = Some(Rehearsal::new(
+                    &outlet.pool,
+                    &outlet.inherited,
+                    client,
+                    *per == Per::Frame,
+                ));
+            }
+            (Event::ReadComplete, _) => ctx.flush(),
+            (Event::WritabilityChanged, _) => ctx.event_loop.apply_backpressure(id, id),
+            (Event::InputClosed, _) if self.is_last => ctx.close(CloseReason::ClientClosed),
+            _ => {}
+        }
+        ctx.fire(event);
+    }
+}

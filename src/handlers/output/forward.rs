@@ -1,0 +1,57 @@
+//! The `forward` handler.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::upstream_ref::Outlet;
+use super::{dry_run, frame_forward, relay};
+use crate::document::Report;
+use crate::engine::Initializer;
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::delivery;
+use crate::handlers::setup::kind::Kind;
+use crate::handlers::setup::spec::{Entry, Flow, Spec};
+use crate::handlers::setup::target::{Per, Target};
+
+pub const KIND: Kind = Kind::with_reader::<Forward>(
+    "forward",
+    r#"[{ type = "forward", to = "db1.internal:5432" }]"#,
+    |node, reader| {
+        let forward: Forward = reader.options(node)?;
+        (!reader.report.doubts(node, "per")).then(|| Arc::new(forward) as _)
+    },
+)
+.last();
+
+/// Passes the client's bytes or frames to a server.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Forward {
+    /// An address if it holds a `:`, and otherwise the name of an upstream.
+    pub to: Target,
+    /// With `connection`, each client gets a connection of its own, and the replies. With `frame`,
+    /// whole frames are dealt over standing connections, and replies are dropped.
+    #[serde(default)]
+    pub per: Per,
+}
+
+impl Spec for Forward {
+    fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
+        delivery::check(&self.to, self.per, flow, entry, report);
+    }
+
+    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
+        let outlet = Outlet::new(site, &self.to);
+        match self.per {
+            _ if site.is_dry_run => dry_run::sending(KIND.name, outlet, self.per, true),
+            Per::Connection => relay::prepare(KIND.name, outlet),
+            Per::Frame => frame_forward::prepare(KIND.name, outlet, site.transport),
+        }
+    }
+
+    fn target(&self) -> Option<(&Target, Per)> {
+        Some((&self.to, self.per))
+    }
+}

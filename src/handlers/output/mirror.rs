@@ -1,0 +1,93 @@
+//! The `mirror` handler.
+
+use std::sync::Arc;
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::upstream_ref::Outlet;
+use super::{connection_mirror, dry_run};
+use crate::document::Report;
+use crate::engine::{Backlog, Context, Event, Inbound, Initializer, Message};
+use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::delivery;
+use crate::handlers::setup::kind::Kind;
+use crate::handlers::setup::spec::{Entry, Flow, Spec};
+use crate::handlers::setup::target::{Per, Target};
+use crate::upstream::send::Seat;
+
+pub const KIND: Kind = Kind::with_reader::<Mirror>(
+    "mirror",
+    r#"[
+  "line",
+  { type = "mirror", to = "new.internal:2003", per = "frame" },
+  { type = "forward", to = "old.internal:2003" },
+]"#,
+    |node, reader| {
+        let mirror: Mirror = reader.options(node)?;
+        (!reader.report.doubts(node, "per")).then(|| Arc::new(mirror) as _)
+    },
+);
+
+/// Sends a copy of what the client sends to another server, and ignores its replies.
+///
+/// It never slows or breaks the main path. When the copy falls behind, it drops whole frames, or
+/// on an unframed stream ends the copy, and counts that.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Mirror {
+    /// Where the copy goes: an address if it holds a `:`, and otherwise the name of an upstream.
+    pub to: Target,
+    /// Whether each client's copy has its own connection, or frames share standing ones.
+    #[serde(default)]
+    pub per: Per,
+}
+
+impl Spec for Mirror {
+    fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
+        delivery::check(&self.to, self.per, flow, entry, report);
+        flow.note_reader(entry);
+    }
+
+    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
+        let outlet = Outlet::new(site, &self.to);
+        match self.per {
+            _ if site.is_dry_run => dry_run::sending(KIND.name, outlet, self.per, false),
+            Per::Connection => connection_mirror::prepare(KIND.name, outlet),
+            Per::Frame => Arc::new(move |pipeline| {
+                pipeline.add(KIND.name, FrameMirror { outlet: outlet.clone(), seat: None });
+            }),
+        }
+    }
+
+    fn target(&self) -> Option<(&Target, Per)> {
+        Some((&self.to, self.per))
+    }
+}
+
+struct FrameMirror {
+    outlet: Arc<Outlet>,
+    seat: Option<Seat>,
+}
+
+impl Inbound for FrameMirror {
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        if let (Some(seat), Message::Frames(frames)) = (&self.seat, message) {
+            seat.deal_copies(ctx.event_loop, frames);
+        }
+        ctx.fire_read(message);
+    }
+
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        match event {
+            Event::Active => self.seat = Some(self.outlet.seat(ctx)),
+            Event::Inactive(_) => {
+                if let Some(seat) = self.seat.take() {
+                    seat.leave(ctx.event_loop, &mut Backlog::default());
+                }
+            }
+            _ => {}
+        }
+        ctx.fire(event);
+    }
+}

@@ -1,0 +1,11 @@
+//! Handlers that send the client's data somewhere, or end its pipeline.
+
+mod connection_mirror;
+pub mod discard;
+mod dry_run;
+pub mod echo;
+pub mod forward;
+pub mod frame_forward;
+pub mod mirror;
+mod relay;
+mod upstream_ref;

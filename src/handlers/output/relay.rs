@@ -1,0 +1,237 @@
+//! `forward` with `per = "connection"`: a client and a server of its own, coupled on one loop.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::upstream_ref::Outlet;
+use crate::engine::{
+    Backlog, ChannelId, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
+};
+use crate::handlers::setup::access_log;
+use crate::stats::{CloseReason, Dropped, Stat};
+use crate::upstream::{self, Connection, Pool, Server, Ticket};
+
+/// A session cannot be paused, so this much of it is kept while its server is being dialled.
+const EARLY_DATAGRAMS: usize = 256 << 10;
+/// A UDP server never says that it has finished. After the client has, this much silence says it.
+const LAST_REPLY: Duration = Duration::from_secs(2);
+
+pub fn prepare(name: &'static str, outlet: Arc<Outlet>) -> Initializer {
+    Arc::new(move |pipeline| {
+        pipeline.add(name, ClientSide { outlet: outlet.clone(), early: None });
+    })
+}
+
+/// What the client did before its server had connected. A stream is paused meanwhile, so this is
+/// at most what came in the same read as a header.
+#[derive(Default)]
+struct Early {
+    ticket: Cell<Option<Ticket>>,
+    messages: RefCell<Backlog>,
+    has_ended_input: Cell<bool>,
+    closed: Cell<Option<CloseReason>>,
+}
+
+/// The user event that tells a client's side that [`Early`] has been passed on.
+struct CaughtUp;
+
+struct ClientSide {
+    outlet: Arc<Outlet>,
+    early: Option<Rc<Early>>,
+}
+
+impl ClientSide {
+    fn dial(&mut self, ctx: &mut Context<'_>) {
+        if !ctx.channel().is_datagram() {
+            ctx.pause(Pause::CONNECTING);
+        }
+        let early = self.early.insert(Rc::default());
+        let (client, outlet, shared) = (ctx.id(), self.outlet.clone(), early.clone());
+        ctx.event_loop.mark_relayed(client);
+        let listener = move |event_loop: &mut EventLoop, outcome| match outcome {
+            Ok(connection) => connected(event_loop, client, &outlet, shared, &connection),
+            Err(error) => failed(event_loop, client, &outlet.pool, &shared, &error),
+        };
+        early.ticket.set(Some(upstream::connect(
+            ctx.event_loop,
+            &self.outlet.pool,
+            client,
+            listener,
+        )));
+    }
+}
+
+impl Inbound for ClientSide {
+    #[inline]
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        if let Some(server) = ctx.channel().partner() {
+            return ctx.event_loop.write(server, message);
+        }
+        let Some(early) = &self.early else { return };
+        let mut messages = early.messages.borrow_mut();
+        messages.push(message);
+        ctx.set_held(messages.size());
+        if messages.size() >= EARLY_DATAGRAMS {
+            ctx.pause(Pause::CONNECTING);
+        }
+    }
+
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        match (event, ctx.channel().partner(), &self.early) {
+            (Event::Active, ..) if !ctx.channel().is_closing() => self.dial(ctx),
+            (Event::User(event), ..) if event.is::<CaughtUp>() => {
+                ctx.set_held(0);
+                if self.early.take().is_some_and(|early| early.has_ended_input.get()) {
+                    self.event(ctx, Event::InputClosed);
+                }
+            }
+            (Event::InputClosed, Some(server), _)
+                if ctx.event_loop.channel(server).is_some_and(|server| server.is_datagram()) =>
+            {
+                ctx.set_timer(ctx.now() + LAST_REPLY);
+            }
+            (event, Some(server), _) => pass_on(ctx, event, server, CloseReason::ClientClosed),
+            (Event::InputClosed, None, Some(early)) => early.has_ended_input.set(true),
+            // What came before the close is still owed to the server.
+            (Event::Inactive(reason), None, Some(early)) if !early.messages.borrow().is_empty() => {
+                early.closed.set(Some(reason))
+            }
+            (Event::Inactive(reason), None, Some(early)) => {
+                early.ticket.take().inspect(|ticket| ticket.pass_on_close(ctx.event_loop, reason));
+            }
+            _ => {}
+        }
+    }
+
+    fn timer(&mut self, ctx: &mut Context<'_>) {
+        let server = ctx.channel().partner().and_then(|server| ctx.event_loop.channel(server));
+        match server.map(|server| server.silent_since(ctx.now()) + LAST_REPLY) {
+            Some(deadline) if deadline > ctx.now() => ctx.set_timer(deadline),
+            _ => ctx.close(CloseReason::ClientClosed),
+        }
+    }
+
+    fn needs_bytes(&self) -> bool {
+        false
+    }
+}
+
+/// What each side does for the other. The engine passes closes on by itself.
+#[inline]
+fn pass_on(ctx: &mut Context<'_>, event: Event<'_>, partner: ChannelId, end: CloseReason) {
+    let id = ctx.id();
+    match event {
+        Event::ReadComplete => ctx.event_loop.flush(partner),
+        Event::WritabilityChanged => ctx.event_loop.apply_backpressure(partner, id),
+        Event::InputClosed => ctx.event_loop.shutdown_output(partner, end),
+        _ => {}
+    }
+}
+
+fn connected(
+    event_loop: &mut EventLoop,
+    client: ChannelId,
+    outlet: &Outlet,
+    early: Rc<Early>,
+    connection: &Connection,
+) {
+    if early.closed.get().is_none() {
+        event_loop.couple(client, connection.id());
+        access_log::open(event_loop, client, Some(connection.server.identity()));
+    } else {
+        event_loop.mark_relayed(connection.id());
+    }
+    let unproven = connection
+        .server
+        .address
+        .is_datagram()
+        .then(|| Box::new((outlet.pool.clone(), connection.server.clone())));
+    connection.start(
+        event_loop,
+        &outlet.inherited,
+        "relay",
+        ServerSide { early: Some(early), unproven },
+    );
+}
+
+fn failed(
+    event_loop: &mut EventLoop,
+    client: ChannelId,
+    pool: &Pool,
+    early: &Early,
+    error: &io::Error,
+) {
+    let messages = early.messages.take();
+    let lost_bytes: usize = messages.messages().map(|message| message.payload_len()).sum();
+    let channel = event_loop.channel(client);
+    let listener = channel.map(|channel| tracing::field::display(channel.group().name()));
+    let peer = channel.map(|channel| tracing::field::display(channel.peer()));
+    tracing::warn!(listener, peer, upstream = pool.name, %error, lost_bytes, "cannot connect to any server");
+    event_loop.count_for_client(client, Stat::LostBytes, lost_bytes);
+    for message in messages.messages() {
+        if let Message::Frames(frames) = message {
+            event_loop.count_for_client(client, Dropped::NoServer, frames.len());
+        }
+    }
+    event_loop.close(client, CloseReason::ConnectFailed);
+}
+
+struct ServerSide {
+    early: Option<Rc<Early>>,
+    /// A UDP server's health shows only in what becomes of datagrams.
+    unproven: Option<Box<(Arc<Pool>, Arc<Server>)>>,
+}
+
+impl ServerSide {
+    fn catch_up(&mut self, ctx: &mut Context<'_>) {
+        let Some(early) = self.early.take() else { return };
+        let messages = early.messages.take();
+        messages.messages().for_each(|message| ctx.write(message));
+        if !messages.is_empty() {
+            ctx.flush();
+        }
+        let Some(client) = ctx.channel().partner() else {
+            return ctx.close(early.closed.get().unwrap_or(CloseReason::ClientClosed));
+        };
+        ctx.event_loop.resume(client, Pause::CONNECTING);
+        ctx.event_loop.notify(client, CaughtUp);
+    }
+}
+
+impl Inbound for ServerSide {
+    #[inline]
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        if let Some((pool, server)) = self.unproven.as_deref() {
+            pool.note_alive(server);
+        }
+        if let Some(client) = ctx.channel().partner() {
+            ctx.event_loop.write(client, message);
+        }
+    }
+
+    fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+        match (event, ctx.channel().partner()) {
+            (Event::Active, _) => self.catch_up(ctx),
+            (Event::Error(error), _) => {
+                if let Some((pool, server)) = self.unproven.as_deref() {
+                    pool.note_failure(ctx.event_loop, server, error);
+                }
+            }
+            // A session has no half to keep open.
+            (Event::InputClosed, Some(client))
+                if ctx.event_loop.channel(client).is_some_and(|client| client.is_datagram()) =>
+            {
+                ctx.close(CloseReason::ServerClosed);
+            }
+            (event, Some(client)) => pass_on(ctx, event, client, CloseReason::ServerClosed),
+            _ => {}
+        }
+    }
+
+    fn needs_bytes(&self) -> bool {
+        false
+    }
+}

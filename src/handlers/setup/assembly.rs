@@ -1,0 +1,77 @@
+//! From a config's lists of handlers to what builds each channel's pipeline.
+
+use std::sync::Arc;
+
+use super::access_log;
+use super::build_context::{Lasting, Site, Transport};
+use super::spec::Entries;
+use super::target::Per;
+use crate::engine::{Context, Inbound, Initializer, Message};
+use crate::upstream::Wire;
+
+/// A listener's `pipeline`.
+pub fn prepare_listener(entries: &Entries, site: &mut Site<'_>, access_log: bool) -> Initializer {
+    let counts_datagrams = site.is_datagram() && entries.codec().is_none();
+    let handlers = prepare_branch(entries, site);
+    if !(access_log || counts_datagrams) {
+        return handlers;
+    }
+    Arc::new(move |pipeline| {
+        if access_log {
+            access_log::install(pipeline);
+        }
+        if counts_datagrams {
+            pipeline.add("datagrams", DatagramCounter);
+        }
+        handlers(pipeline);
+    })
+}
+
+/// Whether a pipeline only deals frames, so that its clients have no connections and get no replies.
+pub fn is_one_way(entries: &Entries) -> bool {
+    let pers = || entries.iter().map(|entry| entry.spec.target().map(|(_, per)| per));
+    pers().next_back() == Some(Some(Per::Frame)) && pers().flatten().all(|per| per == Per::Frame)
+}
+
+/// A listener's `accept_pipeline`.
+pub fn prepare_accept(entries: &Entries, site: &mut Site<'_>) -> Initializer {
+    in_order(prepare_each(entries, site))
+}
+
+/// An upstream's `pipeline`.
+pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> Wire {
+    let transport = if is_datagram { Transport::Datagram } else { Transport::Stream };
+    let handlers =
+        in_order(prepare_each(entries, &mut Site::new(transport, &mut Lasting::default())));
+    Wire {
+        encoder: entries.codec().map(|codec| codec as _),
+        handlers: Arc::new(move |pipeline, _| handlers(pipeline)),
+    }
+}
+
+/// The rest of a client's pipeline: all of it, or a route's. The site is left as it was.
+pub fn prepare_branch(entries: &Entries, site: &mut Site<'_>) -> Initializer {
+    let codec = site.codec.clone();
+    let mut steps = prepare_each(entries, site);
+    site.codec = codec;
+    steps.push(site.finishing.clone());
+    in_order(steps)
+}
+
+fn prepare_each(entries: &Entries, site: &mut Site<'_>) -> Vec<Initializer> {
+    entries.iter().map(|entry| entry.spec.clone().prepare(site)).collect()
+}
+
+fn in_order(steps: Vec<Initializer>) -> Initializer {
+    Arc::new(move |pipeline| steps.iter().for_each(|step| step(pipeline)))
+}
+
+/// Where no framer counts frames, each datagram is one.
+struct DatagramCounter;
+
+impl Inbound for DatagramCounter {
+    fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
+        ctx.count_frames_in(1);
+        ctx.fire_read(message);
+    }
+}

@@ -1,0 +1,179 @@
+//! Handlers as the config describes them.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::build_context::Site;
+use super::target::{Per, Target};
+use crate::document::{Report, Span};
+use crate::engine::Initializer;
+use crate::framing::Codec;
+use crate::upstream::UpstreamOptions;
+
+/// A handler with its options: immutable, and shared by every channel that it is built for.
+pub trait Spec: Debug + Send + Sync {
+    /// Reports what cannot work at this point of a pipeline, and notes in `flow` what the handler
+    /// changes for those after it. `entry` is the one that holds `self`.
+    fn check(&self, _flow: &mut Flow, _entry: &Entry, _report: &mut Report) {}
+
+    /// Binds the handler to its place in a running daemon. What it returns runs for each channel.
+    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer;
+
+    /// The framing, if this is a framer.
+    fn codec(&self) -> Option<Arc<dyn Codec>> {
+        None
+    }
+
+    /// Where the handler sends the client's bytes, if anywhere.
+    fn target(&self) -> Option<(&Target, Per)> {
+        None
+    }
+
+    /// The pipelines that may take this handler's place, each with the words for when it does.
+    fn branches(&self) -> Vec<(String, &Entries)> {
+        Vec::new()
+    }
+}
+
+/// One handler of a pipeline.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub name: &'static str,
+    pub span: Span,
+    pub spec: Arc<dyn Spec>,
+    /// Whether a pipeline ends here.
+    pub is_last: bool,
+    /// The options that are written, in the order of the file.
+    pub options: Vec<WrittenOption>,
+}
+
+#[derive(Clone, Debug)]
+pub struct WrittenOption {
+    pub key: String,
+    /// On one line, for display.
+    pub value: String,
+    pub span: Span,
+}
+
+impl Entry {
+    /// Where `option` is written, or the entry itself if it is left at its default.
+    pub fn span_of(&self, option: &str) -> Span {
+        let written = self.options.iter().find(|written| written.key == option);
+        written.map_or(&self.span, |written| &written.span).clone()
+    }
+}
+
+/// The handlers of a pipeline, from head to tail.
+#[derive(Clone, Debug, Default)]
+pub struct Entries {
+    pub entries: Vec<Entry>,
+    pub span: Span,
+    /// Whether an entry is left out because it has errors. Never so in a plan.
+    pub has_gaps: bool,
+}
+
+impl Entries {
+    /// The pipeline's framing, not counting that of its branches.
+    pub fn codec(&self) -> Option<Arc<dyn Codec>> {
+        self.iter().find_map(|entry| entry.spec.codec())
+    }
+
+    /// Calls `visit` for each entry, those in branches too.
+    pub fn walk<'a>(&'a self, visit: &mut impl FnMut(&'a Entry)) {
+        for entry in self.iter() {
+            visit(entry);
+            for (_, branch) in entry.spec.branches() {
+                branch.walk(visit);
+            }
+        }
+    }
+}
+
+impl Deref for Entries {
+    type Target = [Entry];
+
+    fn deref(&self) -> &[Entry] {
+        &self.entries
+    }
+}
+
+/// An upstream, as far as a pipeline that feeds it needs to know.
+#[derive(Clone, Copy)]
+pub struct Destination<'a> {
+    pub options: &'a UpstreamOptions,
+    /// `None` inherits the listener's framer.
+    pub pipeline: Option<&'a Entries>,
+}
+
+/// Every upstream by name. One that has errors is `None`.
+pub type Destinations<'a> = BTreeMap<&'a str, Option<Destination<'a>>>;
+
+/// What reaches a handler, given the transport and the handlers before it.
+#[derive(Clone)]
+pub struct Flow<'a> {
+    pub upstreams: &'a Destinations<'a>,
+    pub is_datagram: bool,
+    /// Whether the address may be reachable from the internet.
+    pub is_public: bool,
+    pub codec: Option<Arc<dyn Codec>>,
+    /// Whether payloads were changed, so that they have to be framed anew.
+    pub is_modified: bool,
+    /// The first handler that takes the stream's bytes for the client's data.
+    pub first_reader: Option<&'static str>,
+    /// Whether a handler was left out for its errors, so that a framer may only seem to be missing.
+    pub has_gaps: bool,
+}
+
+impl<'a> Flow<'a> {
+    /// The flow at the head of a pipeline.
+    pub fn new(upstreams: &'a Destinations<'a>, is_datagram: bool) -> Self {
+        Self {
+            upstreams,
+            is_datagram,
+            is_public: false,
+            codec: None,
+            is_modified: false,
+            first_reader: None,
+            has_gaps: false,
+        }
+    }
+
+    /// Whether this is certainly a stream that nothing has cut into frames.
+    pub fn is_unframed(&self) -> bool {
+        !self.is_datagram && self.codec.is_none() && !self.has_gaps
+    }
+
+    pub fn note_reader(&mut self, entry: &Entry) {
+        self.first_reader.get_or_insert(entry.name);
+    }
+
+    pub fn require_stream(&self, entry: &Entry, report: &mut Report) {
+        if self.is_datagram {
+            let message = format!("`{}` works on streams only, and this is UDP", entry.name);
+            report.error(entry.span.clone(), message);
+        }
+    }
+
+    pub fn require_frames(&self, entry: &Entry, report: &mut Report) {
+        if self.is_unframed() {
+            let message =
+                format!("`{}` works on frames; put a framer such as `line` before it", entry.name);
+            report.error(entry.span.clone(), message);
+        }
+    }
+
+    /// Reports frames that are bound for a stream through this flow's framer, if it cannot write
+    /// them.
+    pub fn require_writable(&self, span: Span, report: &mut Report) {
+        let is_fixed = self.codec.as_ref().is_some_and(|codec| !codec.can_rebuild());
+        if is_fixed && (self.is_modified || self.is_datagram) {
+            let frames = if self.is_modified { "changed frames" } else { "datagrams" };
+            report.error(span, format!("{frames} need framing here, but {CANNOT_REBUILD}"));
+        }
+    }
+}
+
+pub const CANNOT_REBUILD: &str = "a `length_field` can be written only if `strip` is 0, or removes \
+                                  just the length at offset 0";

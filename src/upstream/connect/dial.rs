@@ -1,0 +1,278 @@
+//! Connecting to one server: its addresses in turn, the tunnel, and the PROXY header.
+
+use std::cell::Cell;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::proxy_header::{self, Client};
+use super::tunnel;
+use crate::engine::{Bootstrap, ChannelId, Edit, EventLoop, Message, Pipeline, Remote};
+use crate::stats::CloseReason;
+use crate::upstream::pool::Pool;
+use crate::upstream::server_list::Roster;
+use crate::values::{Address, Endpoint, Host};
+
+/// Nothing announces a first DNS answer, a free descriptor or room in a Unix backlog, so look again.
+const LOOK_AGAIN: Duration = Duration::from_millis(20);
+
+/// Cancels a connect, at whatever stage it is. Its listener is then not called.
+#[derive(Clone, Default)]
+pub struct Ticket(Rc<Progress>);
+
+#[derive(Default)]
+struct Progress {
+    is_cancelled: Cell<bool>,
+    channel: Cell<Option<ChannelId>>,
+    /// The error number of the shortage that it is waiting out.
+    shortage: Cell<Option<i32>>,
+}
+
+impl Ticket {
+    pub fn cancel(&self, event_loop: &mut EventLoop) {
+        self.end(event_loop, CloseReason::Finished);
+    }
+
+    /// Cancels for a client that has closed. A server that has accepted already sees the same end.
+    pub fn pass_on_close(&self, event_loop: &mut EventLoop, reason: CloseReason) {
+        self.0.channel.get().inspect(|&channel| event_loop.mark_relayed(channel));
+        self.end(event_loop, reason);
+    }
+
+    fn end(&self, event_loop: &mut EventLoop, reason: CloseReason) {
+        self.0.is_cancelled.set(true);
+        if let Some(channel) = self.0.channel.take() {
+            event_loop.close(channel, reason);
+        }
+    }
+
+    pub fn shortage(&self) -> Option<io::Error> {
+        self.0.shortage.get().map(io::Error::from_raw_os_error)
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.0.is_cancelled.get()
+    }
+}
+
+/// A connection to a server that has no handlers yet.
+pub struct Dialled {
+    pub id: ChannelId,
+    is_tunnelled: bool,
+}
+
+impl Dialled {
+    pub fn start(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
+        if self.is_tunnelled {
+            event_loop.edit(self.id, Edit::Replace(tunnel::NAME, pipeline));
+        } else {
+            event_loop.start(self.id, pipeline);
+        }
+    }
+}
+
+/// Whether an error is this machine's own, and says nothing about the server.
+pub fn is_shortage(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM))
+        || error.kind() == io::ErrorKind::QuotaExceeded
+}
+
+pub struct Dial {
+    pub pool: Arc<Pool>,
+    pub roster: Arc<Roster>,
+    pub member: usize,
+    /// In place of the member's own, for a connection that should not count as the server's.
+    pub bootstrap: Option<Bootstrap>,
+    /// `None` for a connection that is the daemon's own.
+    pub client: Option<Client>,
+    pub ticket: Ticket,
+}
+
+type Listener = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
+
+struct Dialling {
+    dial: Dial,
+    started: Instant,
+    /// Which of a host name's addresses is being tried.
+    position: usize,
+    listener: Listener,
+}
+
+impl Dial {
+    /// `listener` is called later, with no handler on the stack.
+    pub fn start(
+        self,
+        event_loop: &mut EventLoop,
+        listener: impl FnOnce(&mut EventLoop, io::Result<Dialled>) + 'static,
+    ) {
+        Box::new(Dialling {
+            dial: self,
+            started: event_loop.now(),
+            position: 0,
+            listener: Box::new(listener),
+        })
+        .attempt(event_loop, None);
+    }
+
+    fn address(&self) -> &Address {
+        &self.roster.members[self.member].server.address
+    }
+
+    fn endpoint(&self) -> Option<&Endpoint> {
+        self.roster.options.via.as_ref().or(self.address().endpoint())
+    }
+
+    /// `None` when the addresses have run out.
+    fn remote(&self, position: usize) -> Option<io::Result<Remote>> {
+        let transport = match self.address() {
+            Address::Tcp(_) => Remote::Tcp,
+            Address::Udp(_) => Remote::Udp,
+            _ if position > 0 => return None,
+            Address::Unix(address) => {
+                return Some(
+                    address.to_socket_address().map(|address| Remote::Unix(address.into())),
+                );
+            }
+            Address::Local(name) => {
+                let port = self.pool.network.local_ports.load().get(name).cloned();
+                let remote = port.map(|port| {
+                    Remote::Local(
+                        port,
+                        Box::new(self.client.map(|client| client.addresses).unwrap_or_default()),
+                    )
+                });
+                return Some(remote.ok_or_else(|| io::ErrorKind::ConnectionRefused.into()));
+            }
+        };
+        let endpoint = self.endpoint()?;
+        let ip = match endpoint.host {
+            Host::Ip(ip) => (position == 0).then_some(ip)?,
+            _ => {
+                let addresses = self.roster.name_of(endpoint)?.addresses();
+                let server = &self.roster.members[self.member].server;
+                let index = (position < addresses.len())
+                    .then(|| (server.first_address.load(Relaxed) + position) % addresses.len())?;
+                if server.address.is_datagram() {
+                    server.last_address.store(index, Relaxed);
+                }
+                addresses[index]
+            }
+        };
+        Some(Ok(transport(SocketAddr::new(ip, endpoint.port))))
+    }
+}
+
+impl Dialling {
+    fn attempt(self: Box<Self>, event_loop: &mut EventLoop, last_error: Option<io::Error>) {
+        if self.dial.ticket.is_cancelled() {
+            return;
+        }
+        // Asked before the addresses are, or an answer could slip in between.
+        let name =
+            self.dial.endpoint().and_then(|endpoint| self.dial.roster.name_of(endpoint)).cloned();
+        let was_resolving = name.as_ref().is_some_and(|name| name.is_resolving());
+        let remote = match self.dial.remote(self.position) {
+            Some(Ok(remote)) => remote,
+            Some(Err(error)) => return self.fail(event_loop, error),
+            None => {
+                // The name may have moved, or may resolve by now.
+                let stale = name.filter(|name| !name.was_resolved_lately());
+                stale.iter().for_each(|name| self.dial.pool.refresh(name));
+                let unresolved =
+                    || io::Error::new(io::ErrorKind::NotFound, "the host name does not resolve");
+                return match last_error {
+                    None if was_resolving || stale.is_some() => self.wait(event_loop, unresolved()),
+                    error => self.fail(event_loop, error.unwrap_or_else(unresolved)),
+                };
+            }
+        };
+        let (roster, ticket) = (self.dial.roster.clone(), self.dial.ticket.clone());
+        let own = self.dial.bootstrap.clone();
+        let bootstrap = own.as_ref().unwrap_or(&roster.members[self.dial.member].bootstrap);
+        ticket.0.channel.set(bootstrap.connect(event_loop, &remote, |event_loop, outcome| {
+            self.connected(event_loop, outcome)
+        }));
+    }
+
+    fn connected(mut self: Box<Self>, event_loop: &mut EventLoop, outcome: io::Result<ChannelId>) {
+        let shortage = outcome.as_ref().err().filter(|error| is_shortage(error));
+        self.dial.ticket.0.shortage.set(shortage.and_then(io::Error::raw_os_error));
+        let roster = self.dial.roster.clone();
+        let target = roster.members[self.dial.member]
+            .server
+            .address
+            .endpoint()
+            .filter(|_| roster.options.via.is_some());
+        match (outcome, target) {
+            (Ok(id), Some(target)) => {
+                let listener =
+                    |event_loop: &mut EventLoop, outcome| self.finish(event_loop, outcome, true);
+                event_loop.start(
+                    id,
+                    tunnel::pipeline(target, roster.options.connect_timeout.0, listener),
+                );
+            }
+            (Ok(id), None) => self.finish(event_loop, Ok(id), false),
+            // Only a flood of sessions gets here, and waiting would have each search the ports anew.
+            (Err(error), _)
+                if error.kind() == io::ErrorKind::WouldBlock
+                    && self.dial.address().is_datagram() =>
+            {
+                let error =
+                    io::Error::new(io::ErrorKind::QuotaExceeded, "no local UDP port is free");
+                self.fail(event_loop, error)
+            }
+            (Err(error), _) if is_shortage(&error) || error.kind() == io::ErrorKind::WouldBlock => {
+                self.wait(event_loop, error)
+            }
+            (Err(error), _) if error.kind() == io::ErrorKind::Interrupted => {
+                self.fail(event_loop, error)
+            }
+            (Err(error), _) => {
+                self.position += 1;
+                self.attempt(event_loop, Some(error));
+            }
+        }
+    }
+
+    /// Tries the same thing again shortly, or fails with `error` at the connect timeout.
+    fn wait(self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {
+        let timeout = self.dial.roster.options.connect_timeout.0;
+        if timeout.is_some_and(|timeout| event_loop.now() >= self.started + timeout) {
+            return self.fail(event_loop, error);
+        }
+        event_loop.schedule(LOOK_AGAIN, |event_loop| self.attempt(event_loop, None));
+    }
+
+    fn fail(self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {
+        event_loop.defer(|event_loop| self.finish(event_loop, Err(error), false));
+    }
+
+    fn finish(
+        self: Box<Self>,
+        event_loop: &mut EventLoop,
+        outcome: io::Result<ChannelId>,
+        is_tunnelled: bool,
+    ) {
+        if self.dial.ticket.is_cancelled() {
+            return;
+        }
+        self.dial.ticket.0.channel.set(None);
+        if let (&Ok(id), Some(version)) = (&outcome, self.dial.roster.options.send_proxy) {
+            let header = match self.dial.client {
+                Some(client) => proxy_header::for_client(version, client),
+                None => {
+                    // A tunnel's socket has other addresses than the server sees.
+                    let direct = event_loop.channel(id).filter(|_| !is_tunnelled);
+                    proxy_header::for_daemon(version, direct.map(|channel| channel.addresses()))
+                }
+            };
+            event_loop.write_at_head(id, Message::Bytes(&header));
+            event_loop.flush(id);
+        }
+        (self.listener)(event_loop, outcome.map(|id| Dialled { id, is_tunnelled }));
+    }
+}

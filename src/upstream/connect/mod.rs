@@ -1,0 +1,7 @@
+//! Connecting to servers: name resolution, dialling, tunnels and PROXY headers.
+
+pub mod dial;
+pub mod proxy_header;
+pub mod resolve;
+pub mod search;
+mod tunnel;

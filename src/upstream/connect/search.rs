@@ -1,0 +1,185 @@
+//! A connection of a client's own: choosing a server, and trying the next when one fails.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::dial::{Dial, Dialled, Ticket, is_shortage};
+use super::proxy_header::Client;
+use crate::engine::{Addresses, ChannelId, EventLoop, Inbound, Pipeline};
+use crate::stats::CloseReason;
+use crate::upstream::hashing::{Slot, client_slot, elect};
+use crate::upstream::options::{Balance, OnDown};
+use crate::upstream::pool::Pool;
+use crate::upstream::server::Server;
+use crate::upstream::server_list::{Roster, View, Wire};
+
+/// A connection to the server that was chosen. It has no handlers until it is started.
+pub struct Connection {
+    pub server: Arc<Server>,
+    roster: Arc<Roster>,
+    dialled: Dialled,
+}
+
+impl Connection {
+    pub fn id(&self) -> ChannelId {
+        self.dialled.id
+    }
+
+    /// The upstream's own handlers, or else the inherited ones.
+    pub fn pipeline(&self, inherited: &Wire) -> Pipeline {
+        let mut pipeline = Pipeline::default();
+        (self.roster.wire.as_ref().unwrap_or(inherited).handlers)(
+            &mut pipeline,
+            self.server.address.is_datagram(),
+        );
+        pipeline
+    }
+
+    /// Starts it with [`Self::pipeline`], and `tail` after that.
+    pub fn start(
+        &self,
+        event_loop: &mut EventLoop,
+        inherited: &Wire,
+        name: &'static str,
+        tail: impl Inbound + 'static,
+    ) {
+        let mut pipeline = self.pipeline(inherited);
+        pipeline.add(name, tail);
+        self.start_with(event_loop, pipeline);
+    }
+
+    pub fn start_with(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
+        self.dialled.start(event_loop, pipeline);
+    }
+}
+
+type Listener = Box<dyn FnOnce(&mut EventLoop, io::Result<Connection>)>;
+
+struct Search {
+    pool: Arc<Pool>,
+    client: Client,
+    /// Sorted by address in memory.
+    tried: Vec<Arc<Server>>,
+    ticket: Ticket,
+    listener: Listener,
+}
+
+/// Connects on behalf of the channel `client`. `listener` is called later, with no handler on the stack.
+pub fn connect(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    client: ChannelId,
+    listener: impl FnOnce(&mut EventLoop, io::Result<Connection>) + 'static,
+) -> Ticket {
+    let ticket = Ticket::default();
+    let Some(channel) = event_loop.channel(client) else { return ticket };
+    let options = &pool.view.load().roster.options;
+    // The local address costs a system call, so it is looked up only for servers that will be told.
+    let is_told = options.send_proxy.is_some()
+        || options.servers.iter().any(|server| server.address.is_local());
+    let addresses = if is_told {
+        channel.addresses()
+    } else {
+        Addresses { peer: channel.peer().0, local: None }
+    };
+    let search = Search {
+        pool: pool.clone(),
+        client: Client { addresses, is_datagram: channel.is_datagram() },
+        tried: Vec::new(),
+        ticket: ticket.clone(),
+        listener: Box::new(listener),
+    };
+    Box::new(search).try_next(event_loop, io::ErrorKind::NotConnected.into());
+    ticket
+}
+
+impl Search {
+    fn try_next(self: Box<Self>, event_loop: &mut EventLoop, last_error: io::Error) {
+        let view = self.pool.view.load();
+        let slot = || client_slot(self.client.addresses.peer.map(|peer| peer.ip()));
+        let Some(member) = choose(&self.pool, &view, &self.tried, slot) else {
+            return event_loop.defer(|event_loop| (self.listener)(event_loop, Err(last_error)));
+        };
+        let roster = view.roster.clone();
+        let (pool, ticket, client) = (self.pool.clone(), self.ticket.clone(), Some(self.client));
+        Dial { pool, roster: roster.clone(), member, bootstrap: None, client, ticket }
+            .start(event_loop, move |event_loop, outcome| {
+                self.dialled(event_loop, roster, member, outcome)
+            });
+    }
+
+    fn dialled(
+        mut self: Box<Self>,
+        event_loop: &mut EventLoop,
+        roster: Arc<Roster>,
+        member: usize,
+        outcome: io::Result<Dialled>,
+    ) {
+        let server = roster.members[member].server.clone();
+        let closes = roster.options.on_down == OnDown::Close;
+        if outcome.is_ok() {
+            self.pool.note_connected(&server);
+            if closes {
+                self.pool.follow_last_resort(&roster.members[member]);
+            }
+        }
+        // Traffic has moved during the connect, closing this server's connections. That is not its
+        // failure, and those that serve now may have been tried when they were still away.
+        if closes && self.pool.view.load().passes_over(&server) {
+            if let Ok(dialled) = outcome {
+                event_loop.close(dialled.id, CloseReason::ServerDown);
+            }
+            self.tried.clear();
+            return self.try_next(event_loop, io::Error::other("the server no longer serves"));
+        }
+        let error = match outcome {
+            Ok(dialled) => {
+                return (self.listener)(event_loop, Ok(Connection { server, roster, dialled }));
+            }
+            Err(error) if is_shortage(&error) => return (self.listener)(event_loop, Err(error)),
+            Err(error) => {
+                self.pool.note_failure(event_loop, &server, &error);
+                error
+            }
+        };
+        let error = io::Error::new(error.kind(), format!("{}: {error}", server.identity()));
+        let place = self.tried.partition_point(|other| Arc::as_ptr(other) < Arc::as_ptr(&server));
+        self.tried.insert(place, server);
+        self.try_next(event_loop, error);
+    }
+}
+
+/// The member that a connection goes to next.
+pub fn choose(
+    pool: &Pool,
+    view: &View,
+    tried: &[Arc<Server>],
+    slot: impl FnOnce() -> Slot,
+) -> Option<usize> {
+    let members = &view.roster.members;
+    let is_untried = |&index: &usize| {
+        tried.binary_search_by_key(&Arc::as_ptr(&members[index].server), Arc::as_ptr).is_err()
+    };
+    if view.is_all_down() {
+        // A client still gets a try, first of the servers that served last.
+        return (0..members.len())
+            .filter(is_untried)
+            .min_by_key(|&index| members[index].backup != view.on_backups);
+    }
+    let serving = |start: usize| {
+        (start..members.len())
+            .chain(0..start)
+            .filter(|&index| view.serves[index])
+            .filter(is_untried)
+    };
+    // A retry takes no turn, or it would shift the shares of those that work.
+    let turn = || pool.turn.fetch_add(usize::from(tried.is_empty()), Relaxed) % view.schedule.len();
+    match view.roster.options.balance {
+        Balance::Hash => elect(slot(), serving(0).map(|index| (index, members[index].contender))),
+        Balance::LeastConnections => serving(view.schedule[turn()]).min_by_key(|&index| {
+            ((members[index].server.group.size() as u64) << 20) / u64::from(members[index].weight)
+        }),
+        Balance::RoundRobin | Balance::All => serving(view.schedule[turn()]).next(),
+    }
+}

@@ -1,0 +1,187 @@
+//! A pool's settings and members at one moment, and which of them serve.
+
+use std::collections::{HashMap, HashSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::balance::schedule;
+use super::connect::resolve::HostName;
+use super::hashing::Contender;
+use super::options::{Failback, ServerOptions, UpstreamOptions};
+use super::server::Server;
+use crate::engine::{Bootstrap, Encoder, Pipeline, Profile, StreamOptions};
+use crate::values::{Address, Endpoint, Host};
+
+/// How long a closing connection that belongs to no client waits for a server that does not read.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+
+/// Adds handlers to a server's channel, given whether that is a datagram channel.
+pub type Handlers = Arc<dyn Fn(&mut Pipeline, bool) + Send + Sync>;
+
+/// What is spoken to servers: an upstream's own `pipeline`, or the framer inherited from a listener.
+#[derive(Clone)]
+pub struct Wire {
+    pub encoder: Option<Arc<dyn Encoder>>,
+    pub handlers: Handlers,
+}
+
+#[derive(Clone)]
+pub struct Member {
+    pub server: Arc<Server>,
+    pub weight: u32,
+    pub backup: bool,
+    /// The host name that its address comes from.
+    pub(super) name: Option<Arc<HostName>>,
+    pub(super) contender: Contender,
+    pub(super) bootstrap: Bootstrap,
+}
+
+pub(super) struct Roster {
+    pub options: Arc<UpstreamOptions>,
+    pub wire: Option<Wire>,
+    pub members: Vec<Member>,
+    pub names: HashMap<String, Arc<HostName>>,
+}
+
+fn host_name(endpoint: &Endpoint) -> Option<&String> {
+    match &endpoint.host {
+        Host::Name(name) => Some(name),
+        _ => None,
+    }
+}
+
+impl Roster {
+    /// Keeps the servers and the answers that `previous` has in common with `options`.
+    pub fn new(options: Arc<UpstreamOptions>, wire: Option<Wire>, previous: Option<&Self>) -> Self {
+        let dialled: Vec<&Endpoint> = match &options.via {
+            // The proxy resolves the servers' names.
+            Some(proxy) => vec![proxy],
+            None => options.servers.iter().filter_map(|server| server.address.endpoint()).collect(),
+        };
+        let keep_or_make = |host: &String| {
+            let known = previous.and_then(|previous| previous.names.get(host).cloned());
+            (host.clone(), known.unwrap_or_else(|| HostName::new(host)))
+        };
+        let names: HashMap<_, _> =
+            dialled.into_iter().filter_map(host_name).map(keep_or_make).collect();
+
+        let known =
+            previous.iter().flat_map(|previous| &previous.members).map(|member| &member.server);
+        let known: HashMap<_, _> =
+            known.map(|server| ((server.identity(), &server.address), server)).collect();
+        let (mut members, mut seen) = (Vec::new(), HashSet::new());
+        for written in options.servers.iter() {
+            let name =
+                written.address.endpoint().and_then(host_name).and_then(|host| names.get(host));
+            for (identity, address) in expand(written, &names) {
+                let kept = known.get(&(identity.as_str(), &address)).map(|&server| server.clone());
+                let server = kept.unwrap_or_else(|| Server::new(&identity, address));
+                // Two names may resolve to one address.
+                if seen.insert(identity) {
+                    members.push(Member::new(server, name.cloned(), written, &options));
+                }
+            }
+        }
+        Self { options, wire, members, names }
+    }
+
+    pub fn name_of(&self, endpoint: &Endpoint) -> Option<&Arc<HostName>> {
+        self.names.get(host_name(endpoint)?)
+    }
+}
+
+/// The identities and addresses that one entry of `servers` stands for. Until its name has
+/// resolved, an entry with `expand` is one member like any other.
+fn expand(
+    written: &ServerOptions,
+    names: &HashMap<String, Arc<HostName>>,
+) -> Vec<(String, Address)> {
+    let endpoint = written.address.endpoint().filter(|_| written.expand);
+    let mut ips = endpoint
+        .and_then(host_name)
+        .and_then(|host| names.get(host))
+        .map_or_else(Vec::new, |name| name.addresses().to_vec());
+    let Some(endpoint) = endpoint.filter(|_| !ips.is_empty()) else {
+        return vec![(written.identity().into(), written.address.clone())];
+    };
+    ips.sort_unstable();
+    let transport = if written.address.is_datagram() { Address::Udp } else { Address::Tcp };
+    let member = |ip| {
+        let address = SocketAddr::new(ip, endpoint.port);
+        let identity = written
+            .name
+            .as_ref()
+            .map_or_else(|| address.to_string(), |name| format!("{name}/{address}"));
+        (identity, transport(address.into()))
+    };
+    ips.into_iter().map(member).collect()
+}
+
+impl Member {
+    fn new(
+        server: Arc<Server>,
+        name: Option<Arc<HostName>>,
+        written: &ServerOptions,
+        options: &UpstreamOptions,
+    ) -> Self {
+        let profile = Profile::new(server.group.clone(), &options.socket, Some(CLOSING_PATIENCE));
+        let bootstrap = Bootstrap::new(profile).options(StreamOptions::from(&options.socket));
+        Self {
+            contender: Contender::new(server.identity(), written.weight),
+            bootstrap: bootstrap.connect_timeout(options.connect_timeout.0),
+            server,
+            name,
+            weight: written.weight,
+            backup: written.backup,
+        }
+    }
+}
+
+/// A roster, with its members' health taken into account.
+pub(super) struct View {
+    pub roster: Arc<Roster>,
+    pub on_backups: bool,
+    /// For each member, whether it takes traffic.
+    pub serves: Vec<bool>,
+    /// The serving members' turns. It is empty when every server is down.
+    pub schedule: Vec<usize>,
+}
+
+impl View {
+    pub fn new(roster: Arc<Roster>, was_on_backups: bool) -> Self {
+        let members = &roster.members;
+        let up: Vec<bool> = members.iter().map(|member| member.server.is_up()).collect();
+        let any_up =
+            |backup| members.iter().zip(&up).any(|(member, &up)| up && member.backup == backup);
+        let on_backups = match (any_up(false), any_up(true)) {
+            (true, true) => was_on_backups && roster.options.failback == Failback::Manual,
+            (false, false) => was_on_backups,
+            (_, backups) => backups,
+        };
+        let serves: Vec<bool> =
+            members.iter().zip(up).map(|(member, up)| up && member.backup == on_backups).collect();
+        let serving = members.iter().enumerate().filter(|&(index, _)| serves[index]);
+        let schedule = schedule(serving.map(|(index, member)| (index, member.weight)));
+        Self { roster, on_backups, serves, schedule }
+    }
+
+    /// The view after a reload, which leaves the backups only for a server that is up.
+    pub fn failed_back(&self, roster: Arc<Roster>) -> Self {
+        let next = Self::new(roster, false);
+        let has_backups = next.roster.members.iter().any(|member| member.backup);
+        let stays = self.on_backups && has_backups && next.is_all_down();
+        Self { on_backups: next.on_backups || stays, ..next }
+    }
+
+    pub fn is_all_down(&self) -> bool {
+        self.schedule.is_empty()
+    }
+
+    /// Whether others serve in this server's place.
+    pub fn passes_over(&self, server: &Arc<Server>) -> bool {
+        let mut members = self.roster.members.iter().zip(&self.serves);
+        !self.is_all_down()
+            && members.any(|(member, serves)| !serves && Arc::ptr_eq(&member.server, server))
+    }
+}
