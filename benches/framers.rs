@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 use pipewright::framing::{
-    Batch, Codec, Cutter, Delimiter, FixedLength, FramerOptions, Json, LengthField, Line, Mllp,
+    Batch, Codec, Decoder, Delimiter, FixedLength, FramerOptions, Json, LengthField, Line, Mllp,
     Syslog, Varint,
 };
 use serde::de::DeserializeOwned;
@@ -70,12 +70,12 @@ fn measure(codec: &dyn Codec, payload: &[u8]) -> [f64; 2] {
         }
         count * payload.len()
     });
-    let mut cutter = Cutter::default();
+    let mut decoder = Decoder::default();
     let cutting = rate(|| {
         let mut frames = 0;
         for mut read in wire.chunks(READ) {
             let mut batch = Batch::new(1024);
-            while let Some(cut) = codec.cut(&mut cutter, &mut read, &mut batch) {
+            while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
                 frames += black_box(cut.unwrap()).len();
             }
         }

@@ -13,7 +13,7 @@ use pipewright::config::Source;
 use pipewright::engine::{
     Bound, ChannelGroup, EventLoop, EventLoopGroup, Profile, ServerBootstrap,
 };
-use pipewright::handlers::{Lasting, Site, Target, Transport, prepare_listener};
+use pipewright::handlers::{BuildContext, ReloadState, Target, Transport, prepare_listener};
 use pipewright::stats::Stat;
 use pipewright::upstream::{Network, Pool};
 
@@ -84,10 +84,10 @@ impl Rig {
         let workers = EventLoopGroup::of(vec![event_loop.handle().clone()]);
         let pool = Pool::new("back", options, None, &Network::new(workers.clone()).unwrap());
         pool.configure(options, None);
-        let (pools, mut lasting) = (|_: &Target| pool.clone(), Lasting::default());
-        let mut site = Site::new(Transport::Stream, &mut lasting);
-        site.pools = Some(&pools);
-        let child = prepare_listener(&listener.pipeline, &mut site, false);
+        let (pools, mut lasting) = (|_: &Target| pool.clone(), ReloadState::default());
+        let mut build = BuildContext::new(Transport::Stream, &mut lasting);
+        build.pools = Some(&pools);
+        let child = prepare_listener(&listener.pipeline, &mut build, false);
         let clients = ChannelGroup::new("front", Arc::default());
         let profile = Profile::new(clients.clone(), &listener.socket, None);
         let bootstrap = ServerBootstrap::new(workers, profile, child);

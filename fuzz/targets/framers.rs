@@ -125,19 +125,19 @@ impl Outcome {
 }
 
 fn decode<'a>(codec: &dyn Codec, reads: impl Iterator<Item = &'a [u8]>, limit: usize) -> Outcome {
-    let (mut cutter, mut batch) = (Cutter::default(), Batch::new(limit));
+    let (mut decoder, mut batch) = (Decoder::default(), Batch::new(limit));
     let mut outcome = Outcome::default();
     for mut read in reads {
-        while let Some(cut) = codec.cut(&mut cutter, &mut read, &mut batch) {
+        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
             if !outcome.record(codec, cut) {
                 return outcome;
             }
         }
     }
-    if let Some(cut) = codec.finish(&mut cutter, codec.rules().flush_partial, &mut batch) {
+    if let Some(cut) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
         outcome.record(codec, cut);
     }
-    assert_eq!(cutter.held_bytes(), 0);
+    assert_eq!(decoder.held_bytes(), 0);
     outcome
 }
 

@@ -8,7 +8,7 @@ use super::pools::Pools;
 use crate::config::ListenerPlan;
 use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, StreamOptions};
 use crate::handlers::{
-    Lasting, Site, Target, Transport, is_one_way, prepare_accept, prepare_listener,
+    BuildContext, ReloadState, Target, Transport, is_one_way, prepare_accept, prepare_listener,
 };
 use crate::stats::Counters;
 use crate::values::Address;
@@ -17,7 +17,7 @@ use crate::values::Address;
 const DEFAULT_SESSIONS: usize = 65_536;
 
 /// What listeners are prepared with.
-pub struct Surroundings<'a> {
+pub struct ListenerContext<'a> {
     pub workers: &'a EventLoopGroup,
     pub pools: &'a Pools,
     /// What the descriptor limit allows.
@@ -28,8 +28,8 @@ pub struct Surroundings<'a> {
 pub struct Listener {
     pub identity: Arc<Identity>,
     pub plan: ListenerPlan,
-    lasting: Lasting,
-    lasting_on_accept: Lasting,
+    lasting: ReloadState,
+    lasting_on_accept: ReloadState,
     bootstraps: HashMap<Transport, ServerBootstrap>,
 }
 
@@ -46,8 +46,8 @@ impl Listener {
         Self {
             identity,
             plan,
-            lasting: Lasting::default(),
-            lasting_on_accept: Lasting::default(),
+            lasting: ReloadState::default(),
+            lasting_on_accept: ReloadState::default(),
             bootstraps: HashMap::new(),
         }
     }
@@ -68,7 +68,11 @@ impl Listener {
         self.bootstraps.clear();
     }
 
-    pub fn bootstrap(&mut self, address: &Address, around: &Surroundings<'_>) -> ServerBootstrap {
+    pub fn bootstrap(
+        &mut self,
+        address: &Address,
+        around: &ListenerContext<'_>,
+    ) -> ServerBootstrap {
         let transport = match address {
             Address::Udp(_) => Transport::Datagram,
             Address::Local(_) => Transport::Local,
@@ -83,7 +87,7 @@ impl Listener {
         bootstrap
     }
 
-    fn prepare(&mut self, transport: Transport, around: &Surroundings<'_>) -> ServerBootstrap {
+    fn prepare(&mut self, transport: Transport, around: &ListenerContext<'_>) -> ServerBootstrap {
         let (plan, identity) = (&self.plan, &self.identity);
         let (group, patience, default_max) = match transport {
             Transport::Datagram => (
@@ -96,14 +100,14 @@ impl Listener {
             }
         };
         let (tap, pools) = (identity.tap.clone(), |target: &Target| around.pools.get(target));
-        let mut site = Site::new(transport, &mut self.lasting);
-        site.pools = Some(&pools);
-        site.is_dry_run = around.is_dry_run;
-        site.finishing = Arc::new(move |pipeline| tap.join(pipeline));
-        let child = prepare_listener(&plan.pipeline, &mut site, plan.access_log);
+        let mut build = BuildContext::new(transport, &mut self.lasting);
+        build.pools = Some(&pools);
+        build.is_dry_run = around.is_dry_run;
+        build.finishing = Arc::new(move |pipeline| tap.join(pipeline));
+        let child = prepare_listener(&plan.pipeline, &mut build, plan.access_log);
         let parent = prepare_accept(
             &plan.accept_pipeline,
-            &mut Site::new(transport, &mut self.lasting_on_accept),
+            &mut BuildContext::new(transport, &mut self.lasting_on_accept),
         );
         ServerBootstrap::new(
             around.workers.clone(),

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
 
-use super::admin::status::{self, Catalogue};
+use super::admin::status::{self, Inventory};
 use super::loops::Loops;
 use super::services::{STDIO_PORT, Services};
 use super::sockets::Sockets;
@@ -38,7 +38,7 @@ pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
         let mut services = loops
             .and_then(|loops| Services::new(loops, sockets, options.is_dry_run))
             .map_err(cannot_start)?;
-        let catalogue = services.apply(&plan, Vec::new())?.catalogue;
+        let inventory = services.apply(&plan, Vec::new())?.inventory;
 
         let addresses = Addresses {
             peer: Some(options.client),
@@ -54,7 +54,7 @@ pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
                 thread::sleep(pause);
                 true
             });
-        let mut troubles = troubles(&catalogue);
+        let mut troubles = troubles(&inventory);
         troubles.extend((!has_finished).then(|| "not all was sent by `shutdown_timeout`".into()));
         if troubles.is_empty() { Ok(()) } else { Err(troubles.join("; ")) }
     })
@@ -78,14 +78,14 @@ fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
     plan.upstreams.retain(|upstream| used.contains(&upstream.name));
 }
 
-fn troubles(catalogue: &Catalogue) -> Vec<String> {
+fn troubles(inventory: &Inventory) -> Vec<String> {
     let is_clean = [
         CloseReason::ClientClosed.label(),
         CloseReason::ServerClosed.label(),
         Dropped::Filtered.label(),
     ];
-    let listeners: Vec<_> = catalogue.listeners.iter().map(|listener| listener.report()).collect();
-    let upstreams: Vec<_> = catalogue.pools.iter().map(|pool| status::upstream(pool)).collect();
+    let listeners: Vec<_> = inventory.listeners.iter().map(|listener| listener.report()).collect();
+    let upstreams: Vec<_> = inventory.pools.iter().map(|pool| status::upstream(pool)).collect();
     let counts = listeners.iter().flat_map(|listener| {
         [
             ("closed", &listener.connections_closed),

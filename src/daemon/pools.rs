@@ -9,12 +9,12 @@ use super::sockets::binding::warn_if_clamped;
 use crate::config::{Plan, UpstreamPlan};
 use crate::engine::StreamOptions;
 use crate::handlers::{Target, prepare_upstream};
-use crate::upstream::{Network, Pool, UpstreamOptions, Wire};
+use crate::upstream::{Network, Pool, ServerProtocol, UpstreamOptions};
 
 struct Running {
     pool: Arc<Pool>,
     plan: UpstreamPlan,
-    wire: Option<Wire>,
+    protocol: Option<ServerProtocol>,
 }
 
 pub struct Pools {
@@ -79,19 +79,19 @@ impl Pools {
             same.pool.fail_back();
             return None;
         }
-        // The same wire lets standing connections stay.
+        // The same protocol lets standing connections stay.
         let fresh = || plan.pipeline.as_ref().map(|entries| prepare_upstream(entries, is_datagram));
-        let wire = alike.map_or_else(fresh, |before| before.wire.clone());
+        let protocol = alike.map_or_else(fresh, |before| before.protocol.clone());
         let pool = before.map_or_else(
-            || Pool::new(&plan.name, &plan.options, wire.clone(), &self.network),
+            || Pool::new(&plan.name, &plan.options, protocol.clone(), &self.network),
             |before| before.pool.clone(),
         );
         if self.is_live {
-            pool.configure(&plan.options, wire.clone());
+            pool.configure(&plan.options, protocol.clone());
             check_buffer_sizes(&plan);
         }
         let name = plan.name.clone();
-        self.running.insert(name.clone(), Running { pool, plan, wire });
+        self.running.insert(name.clone(), Running { pool, plan, protocol });
         Some(name)
     }
 }

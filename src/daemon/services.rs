@@ -9,8 +9,8 @@ use std::sync::mpsc::channel;
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::admin::status::{Catalogue, KernelDrops, ListenerEntry};
-use super::listener::{Listener, Surroundings};
+use super::admin::status::{Inventory, KernelDrops, ListenerEntry};
+use super::listener::{Listener, ListenerContext};
 use super::loops::{Loops, PATIENCE};
 use super::pools::Pools;
 use super::sockets::Sockets;
@@ -43,7 +43,7 @@ pub struct Services {
 
 /// What applying a plan has come to.
 pub struct Applied {
-    pub catalogue: Catalogue,
+    pub inventory: Inventory,
     pub notes: Vec<String>,
 }
 
@@ -99,7 +99,7 @@ impl Services {
                 .workers
                 .broadcast(move |event_loop| send::close_unused(event_loop, &unchanged));
         }
-        Ok(Applied { catalogue: self.catalogue(plan, &wanted), notes })
+        Ok(Applied { inventory: self.inventory(plan, &wanted), notes })
     }
 
     fn publish_local_ports(&self, wanted: &[Wanted]) {
@@ -158,7 +158,7 @@ impl Services {
     /// Starts the new listening channels, and gives the kept ones their new pipelines.
     fn serve(&mut self, wanted: &[Wanted], changed: &HashSet<String>) -> Vec<String> {
         let max_connections = allowed_connections(self.loops.all.loops().len(), wanted.len());
-        let around = Surroundings {
+        let around = ListenerContext {
             workers: &self.loops.workers,
             pools: &self.pools,
             max_connections,
@@ -265,7 +265,7 @@ impl Services {
         stopped
     }
 
-    fn catalogue(&self, plan: &Plan, wanted: &[Wanted]) -> Catalogue {
+    fn inventory(&self, plan: &Plan, wanted: &[Wanted]) -> Inventory {
         let mut keys: HashMap<&Owner, Vec<&SocketKey>> = HashMap::new();
         wanted.iter().for_each(|wanted| keys.entry(&wanted.owner).or_default().push(&wanted.key));
         let entry = |ListenerPlan { name, .. }: &ListenerPlan| {
@@ -284,7 +284,7 @@ impl Services {
                     .collect(),
             })
         };
-        Catalogue {
+        Inventory {
             listeners: plan.listeners.iter().filter_map(entry).collect(),
             pools: self.pools.all().cloned().collect(),
         }

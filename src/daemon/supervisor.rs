@@ -110,7 +110,7 @@ impl Supervisor {
         let mut applied = self.services.apply(plan, admin.clone())?;
         self.logging.reconfigure(&plan.log.level, plan.log.format == LogFormat::Json);
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        self.inspector.catalogue.store(Arc::new(applied.catalogue));
+        self.inspector.inventory.store(Arc::new(applied.inventory));
         let operations: Arc<dyn Operations> = self.inspector.clone();
         applied.notes.extend(self.endpoints.serve(&admin, &self.services.sockets, &operations));
 
@@ -144,7 +144,7 @@ impl Supervisor {
 
     fn collect_kernel_drops(&self) {
         self.inspector
-            .catalogue
+            .inventory
             .load()
             .listeners
             .iter()

@@ -144,10 +144,10 @@ pub trait Encoder: Send + Sync {
 
     /// Appends `payload` to `out` as exactly one frame, and says where in `out` it lies.
     /// On an error `out` is unchanged.
-    fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, Unfit>;
+    fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, EncodeError>;
 }
 
 /// Why a framing cannot carry a payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Unfit(pub &'static str);
+pub struct EncodeError(pub &'static str);

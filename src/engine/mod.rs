@@ -45,7 +45,7 @@ pub use event_loop::{EventLoop, LoopSettings, TurnEnd};
 pub use executor::BlockingPool;
 pub use flow::Pause;
 pub use group::{EventLoopGroup, LoopHandle};
-pub use message::{Encoder, FRAMER, Frames, FramingId, Message, Span, Unfit};
+pub use message::{EncodeError, Encoder, FRAMER, Frames, FramingId, Message, Span};
 pub use pacing::TokenBucket;
 pub use pipeline::{Edit, Event, Inbound, Initializer, Outbound, Pipeline};
 pub use promise::Pending;

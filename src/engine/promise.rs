@@ -7,51 +7,51 @@ use std::time::Duration;
 use super::channel::{Channel, ChannelId};
 use super::event_loop::EventLoop;
 
-pub(super) type Listener<T> = Box<dyn FnOnce(&mut EventLoop, T)>;
-type CloseListener = Box<dyn FnOnce(&mut EventLoop, &Channel)>;
+pub(super) type Callback<T> = Box<dyn FnOnce(&mut EventLoop, T)>;
+type CloseCallback = Box<dyn FnOnce(&mut EventLoop, &Channel)>;
 
 #[derive(Default)]
 pub(super) struct Promises {
-    pub connect: Option<Listener<io::Result<ChannelId>>>,
-    pub flush: Vec<Listener<bool>>,
-    pub close: Vec<CloseListener>,
+    pub connect: Option<Callback<io::Result<ChannelId>>>,
+    pub flush: Vec<Callback<bool>>,
+    pub close: Vec<CloseCallback>,
 }
 
 impl EventLoop {
-    /// Calls `listener` with true once the kernel has taken all that has been written so far, or
+    /// Calls `callback` with true once the kernel has taken all that has been written so far, or
     /// with false if it never will.
     pub fn on_flushed(
         &mut self,
         id: ChannelId,
-        listener: impl FnOnce(&mut EventLoop, bool) + 'static,
+        callback: impl FnOnce(&mut EventLoop, bool) + 'static,
     ) {
         match self.channels.get_mut(id) {
             Some(channel) if channel.outbox.is_some() => {
-                channel.extras().promises.flush.push(Box::new(listener))
+                channel.extras().promises.flush.push(Box::new(callback))
             }
             channel => {
                 let flushed = channel.is_some_and(|channel| channel.accepts_writes());
-                self.defer(move |event_loop| listener(event_loop, flushed));
+                self.defer(move |event_loop| callback(event_loop, flushed));
             }
         }
     }
 
-    /// Calls `listener` with the channel's last state, when its socket is about to go.
+    /// Calls `callback` with the channel's last state, when its socket is about to go.
     pub fn on_closed(
         &mut self,
         id: ChannelId,
-        listener: impl FnOnce(&mut EventLoop, &Channel) + 'static,
+        callback: impl FnOnce(&mut EventLoop, &Channel) + 'static,
     ) {
         if let Some(channel) = self.channels.get_mut(id) {
-            channel.extras().promises.close.push(Box::new(listener));
+            channel.extras().promises.close.push(Box::new(callback));
         }
     }
 
     #[inline]
     pub(super) fn complete_flush(&mut self, id: ChannelId, flushed: bool) {
         let Some(extras) = &mut self.channels[id].extras else { return };
-        for listener in std::mem::take(&mut extras.promises.flush) {
-            self.defer(move |event_loop| listener(event_loop, flushed));
+        for callback in std::mem::take(&mut extras.promises.flush) {
+            self.defer(move |event_loop| callback(event_loop, flushed));
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::decoder::{Batch, Cutter, Fault};
+use super::decoder::{Batch, Decoder, Fault};
 use super::rules::Rules;
 use super::scan::Framing;
-use crate::engine::{Encoder, Frames, FramingId, Span, Unfit};
+use crate::engine::{EncodeError, Encoder, Frames, FramingId, Span};
 
 pub trait Codec: Encoder {
     /// False if frames can be read and passed on unchanged, but no payload can be framed.
@@ -24,13 +24,13 @@ pub trait Codec: Encoder {
         frames: Frames<'_>,
         out: &mut Vec<u8>,
         enough: usize,
-    ) -> (usize, Option<Unfit>);
+    ) -> (usize, Option<EncodeError>);
 
     /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
     /// `input` is used up.
     fn cut<'a, 'input: 'a>(
         &self,
-        cutter: &mut Cutter,
+        decoder: &mut Decoder,
         input: &mut &'input [u8],
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>>;
@@ -38,7 +38,7 @@ pub trait Codec: Encoder {
     /// Ends the input. An unfinished frame is passed on, bare, if `flush` is set.
     fn finish<'a>(
         &self,
-        cutter: &mut Cutter,
+        decoder: &mut Decoder,
         flush: bool,
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>>;
@@ -59,9 +59,9 @@ impl<F: Framing> Encoder for Configured<F> {
     }
 
     #[inline]
-    fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, Unfit> {
+    fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, EncodeError> {
         if payload.len() > self.rules.max_frame {
-            return Err(Unfit("the payload is longer than max_frame"));
+            return Err(EncodeError("the payload is longer than max_frame"));
         }
         let start = out.len();
         let payload = self.framing.wrap(payload, out)?;
@@ -91,7 +91,7 @@ impl<F: Framing> Codec for Configured<F> {
         frames: Frames<'_>,
         out: &mut Vec<u8>,
         enough: usize,
-    ) -> (usize, Option<Unfit>) {
+    ) -> (usize, Option<EncodeError>) {
         for (index, payload) in frames.payloads().enumerate() {
             if let Err(unfit) = self.encode(payload, out) {
                 return (index, Some(unfit));
@@ -105,19 +105,19 @@ impl<F: Framing> Codec for Configured<F> {
 
     fn cut<'a, 'input: 'a>(
         &self,
-        cutter: &mut Cutter,
+        decoder: &mut Decoder,
         input: &mut &'input [u8],
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>> {
-        cutter.cut(&self.framing, &self.rules, input, batch)
+        decoder.cut(&self.framing, &self.rules, input, batch)
     }
 
     fn finish<'a>(
         &self,
-        cutter: &mut Cutter,
+        decoder: &mut Decoder,
         flush: bool,
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>> {
-        cutter.finish(&self.framing, &self.rules, flush, batch)
+        decoder.finish(&self.framing, &self.rules, flush, batch)
     }
 }

@@ -66,7 +66,7 @@ impl Drop for Batch {
 
 /// One stream's place in its framing.
 #[derive(Default)]
-pub struct Cutter {
+pub struct Decoder {
     /// The stream offset of the next byte.
     offset: u64,
     /// The unfinished frame. Of one that is being skipped, only its edges.
@@ -96,7 +96,7 @@ impl Default for State {
     }
 }
 
-impl Cutter {
+impl Decoder {
     /// Between frames, at `offset` in the stream.
     pub fn at(offset: u64) -> Self {
         Self { offset, ..Self::default() }

@@ -8,7 +8,7 @@ use super::masks::find;
 use super::options::{FramerOptions, framer_options};
 use super::rules::Rules;
 use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 use crate::values::{ByteString, List};
 
 const MOST_DELIMITERS: usize = 16;
@@ -130,14 +130,16 @@ impl Framing for Delimited {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         if self.find_delimiter(Seen::fresh(payload), 0).is_some() {
-            return Err(Unfit("the payload holds the delimiter"));
+            return Err(EncodeError("the payload holds the delimiter"));
         }
         let intended = payload.len()..payload.len() + self.written.len();
         let framed = Seen { earlier: payload, fresh: &self.written };
         if self.can_overlap && self.find_delimiter(framed, 0) != Some(intended) {
-            return Err(Unfit("the end of the payload and the delimiter form another delimiter"));
+            return Err(EncodeError(
+                "the end of the payload and the delimiter form another delimiter",
+            ));
         }
         Ok(append(out, &self.start, payload, &self.written))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::codec::{Codec, codec};
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 use crate::values::Size;
 
 framer_options! {
@@ -39,9 +39,9 @@ impl Framing for Records {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         if payload.len() != self.0 {
-            return Err(Unfit("the payload does not have the fixed length"));
+            return Err(EncodeError("the payload does not have the fixed length"));
         }
         Ok(append(out, b"", payload, b""))
     }

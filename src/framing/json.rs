@@ -7,7 +7,7 @@ use super::codec::{Codec, codec};
 use super::masks::{BLOCK, mask};
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 
 framer_options! {
     /// Cuts one top-level JSON object or array a frame, without validating it. White space between
@@ -39,12 +39,12 @@ impl Framing for Values {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         match self.scan(Seen::fresh(payload), &mut Nesting::default()) {
             Scan::Frame(extent) if extent.payload == payload.len() as u64 => {
                 Ok(append(out, b"", payload, b"\n"))
             }
-            _ => Err(Unfit("the payload is not exactly one JSON object or array")),
+            _ => Err(EncodeError("the payload is not exactly one JSON object or array")),
         }
     }
 

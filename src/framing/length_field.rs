@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::codec::{Codec, codec};
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 use crate::values::choice;
 
 framer_options! {
@@ -104,10 +104,10 @@ impl Layout {
     }
 
     #[inline]
-    fn prefix(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn prefix(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         let length = payload.len() as i64 - self.adjustment;
         if !(0..=self.largest_length()).contains(&length) {
-            return Err(Unfit("the payload's length does not fit the length field"));
+            return Err(EncodeError("the payload's length does not fit the length field"));
         }
         let width = self.field.len();
         let word = match self.byte_order {
@@ -135,18 +135,18 @@ impl Framing for Layout {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         if self.is_prefix() {
             return self.prefix(payload, out);
         }
         if self.strip != 0 {
-            return Err(Unfit("this length_field layout cannot be rebuilt from a payload"));
+            return Err(EncodeError("this length_field layout cannot be rebuilt from a payload"));
         }
         match self.scan(Seen::fresh(payload), &mut Nesting::default()) {
             Scan::Frame(extent) if extent.payload == payload.len() as u64 => {
                 Ok(append(out, b"", payload, b""))
             }
-            _ => Err(Unfit("the payload's own length field does not give its length")),
+            _ => Err(EncodeError("the payload's own length field does not give its length")),
         }
     }
 

@@ -8,7 +8,7 @@ use super::masks::{HAS_VECTORS, STRETCH, find, positions};
 use super::options::{FramerOptions, framer_options};
 use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::{Span, Unfit};
+use crate::engine::{EncodeError, Span};
 use crate::values::choice;
 
 framer_options! {
@@ -83,14 +83,14 @@ impl Framing for Lines {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         if find(b'\n', payload).is_some() {
-            return Err(Unfit("the payload holds a line feed"));
+            return Err(EncodeError("the payload holds a line feed"));
         }
         match self.0 {
-            Ending::Lf if payload.ends_with(b"\r") => {
-                Err(Unfit("the payload ends in CR, which would be read as part of the line ending"))
-            }
+            Ending::Lf if payload.ends_with(b"\r") => Err(EncodeError(
+                "the payload ends in CR, which would be read as part of the line ending",
+            )),
             Ending::Lf => Ok(append(out, b"", payload, b"\n")),
             Ending::Crlf => Ok(append(out, b"", payload, b"\r\n")),
         }

@@ -7,7 +7,7 @@ use super::codec::{Codec, codec};
 use super::masks::find;
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 
 const START_BLOCK: u8 = 0x0b;
 const END_BLOCK: [u8; 2] = [0x1c, b'\r'];
@@ -55,9 +55,9 @@ impl Framing for Blocks {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         match find_end_block(payload) {
-            Some(_) => Err(Unfit("the payload holds the end of an MLLP block")),
+            Some(_) => Err(EncodeError("the payload holds the end of an MLLP block")),
             None => Ok(append(out, &[START_BLOCK], payload, &END_BLOCK)),
         }
     }

@@ -1,7 +1,7 @@
 //! Framings: how a byte stream is split into frames, and how a payload is framed. No I/O happens here.
 //!
 //! Each framer is a pure [`Framing`](scan::Framing): it says where a frame ends, and wraps a payload.
-//! The [`Cutter`] holds the state between reads, for every framer alike.
+//! The [`Decoder`] holds the state between reads, for every framer alike.
 
 mod buffer_pool;
 mod codec;
@@ -22,7 +22,7 @@ pub(crate) mod tests;
 mod varint;
 
 pub use codec::Codec;
-pub use decoder::{Batch, Cutter, Fault, FaultKind};
+pub use decoder::{Batch, Decoder, Fault, FaultKind};
 pub use delimiter::Delimiter;
 pub use fixed_length::FixedLength;
 pub use json::Json;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::engine::{Span, Unfit};
+use crate::engine::{EncodeError, Span};
 
 /// How many bytes at each end of an oversize frame are remembered while it is skipped.
 pub const EDGE: usize = 64;
@@ -19,7 +19,7 @@ pub trait Framing: Send + Sync + 'static {
 
     /// Appends one frame that would be read back as exactly `payload`, and says where in `out` the
     /// payload lies. On an error `out` is unchanged.
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit>;
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError>;
 
     /// A shortcut past `scan`: lists whole frames from the front of `data`, as many as it likes
     /// within the limits, and says where the last one ends.

@@ -7,7 +7,7 @@ use super::codec::{Codec, codec};
 use super::line::{Ending, Lines};
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 use crate::values::choice;
 
 /// Any count of so many digits fits 64 bits.
@@ -74,9 +74,9 @@ impl Framing for Messages {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         let Some(&first) = payload.first() else {
-            return Err(Unfit("a syslog message cannot be empty"));
+            return Err(EncodeError("a syslog message cannot be empty"));
         };
         match self.0 {
             Output::OctetCount => {
@@ -85,10 +85,10 @@ impl Framing for Messages {
                 Ok(append(out, b" ", payload, b""))
             }
             Output::Line if self.is_filler(first) => {
-                Err(Unfit("a syslog line cannot begin with CR or LF"))
+                Err(EncodeError("a syslog line cannot begin with CR or LF"))
             }
             Output::Line => match octet_count(Seen { earlier: payload, fresh: b"\n" }) {
-                Some(_) => Err(Unfit("the payload begins like an octet count")),
+                Some(_) => Err(EncodeError("the payload begins like an octet count")),
                 None => LINES.wrap(payload, out),
             },
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::codec::{Codec, codec};
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
-use crate::engine::Unfit;
+use crate::engine::EncodeError;
 
 /// Protocol Buffers' lengths are signed 32-bit numbers, at seven bits a byte.
 const LONGEST_PREFIX: usize = 5;
@@ -43,7 +43,7 @@ impl Framing for Prefixed {
     }
 
     #[inline]
-    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, Unfit> {
+    fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         let mut length = payload.len();
         while length >= usize::from(CONTINUES) {
             out.push(length as u8 | CONTINUES);

@@ -11,10 +11,10 @@ mod setup;
 mod tests;
 
 pub use admission::proxy_protocol;
-pub use output::frame_forward::{DealtTo, Stop};
+pub use output::frame_forward::{FrameDestination, Stop};
 pub use registry::KINDS;
 pub use setup::assembly::{is_one_way, prepare_accept, prepare_listener, prepare_upstream};
-pub use setup::build_context::{Lasting, Site, Transport};
+pub use setup::build_context::{BuildContext, ReloadState, Transport};
 pub use setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
 pub use setup::order::{check_handlers, check_listener_pipeline};
 pub use setup::spec::{CANNOT_REBUILD, Destination, Destinations, Entries, Entry, Flow, Spec};

@@ -50,12 +50,12 @@ impl Key {
 
 /// A server as hashing sees it.
 #[derive(Clone, Copy)]
-pub struct Contender {
+pub struct HashNode {
     seed: u64,
     weight: u32,
 }
 
-impl Contender {
+impl HashNode {
     pub fn new(identity: &str, weight: u32) -> Self {
         Self { seed: xxh3_64(identity.as_bytes()), weight }
     }
@@ -65,9 +65,9 @@ impl Contender {
     }
 }
 
-/// The label of the contender that owns `slot`.
-pub fn elect<T>(slot: Slot, contenders: impl Iterator<Item = (T, Contender)>) -> Option<T> {
-    let draws = contenders.map(|(label, contender)| (label, contender.draw(slot)));
+/// The label of the hash_node that owns `slot`.
+pub fn slot_owner<T>(slot: Slot, nodes: impl Iterator<Item = (T, HashNode)>) -> Option<T> {
+    let draws = nodes.map(|(label, hash_node)| (label, hash_node.draw(slot)));
     draws.reduce(|best, next| if next.1.beats(best.1) { next } else { best }).map(|best| best.0)
 }
 
@@ -114,7 +114,7 @@ mod tests {
     use crate::values::{ByteString, Pattern};
 
     fn winner(servers: &[(&'static str, u32)], slot: Slot) -> &'static str {
-        elect(slot, servers.iter().map(|&(name, weight)| (name, Contender::new(name, weight))))
+        slot_owner(slot, servers.iter().map(|&(name, weight)| (name, HashNode::new(name, weight))))
             .unwrap()
     }
 
@@ -123,7 +123,7 @@ mod tests {
         let servers = [("a", 1), ("b", 1), ("c", 7), ("d", 2), ("e", 7), ("f", 1)];
         for slot in 0..=Slot::MAX {
             let rank =
-                |&(name, weight): &(&str, u32)| Contender::new(name, weight).draw(slot).rank();
+                |&(name, weight): &(&str, u32)| HashNode::new(name, weight).draw(slot).rank();
             assert_eq!(winner(&servers, slot), servers.into_iter().min_by_key(rank).unwrap().0);
         }
     }

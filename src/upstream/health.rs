@@ -29,7 +29,7 @@ impl Pool {
             server.failed_connects.store(0, Relaxed);
         }
         // With active checks, it takes `rise` of those.
-        if !server.is_up() && self.roster().options.health.is_none() {
+        if !server.is_up() && self.server_list().options.health.is_none() {
             self.set_up(server, true);
         }
     }
@@ -41,7 +41,7 @@ impl Pool {
         server: &Arc<Server>,
         error: &io::Error,
     ) {
-        let options = self.roster().options.clone();
+        let options = self.server_list().options.clone();
         self.doubt_address(server, error);
         server.counters().add(Stat::ConnectFailures, 1);
         server.last_error.store(Some(Arc::new(error.to_string())));
@@ -62,8 +62,8 @@ impl Pool {
         if server.address.is_datagram() && error.kind() != io::ErrorKind::TimedOut {
             server.first_address.store(server.last_address.load(Relaxed) + 1, Relaxed);
         }
-        let roster = self.roster();
-        let member = roster.members.iter().find(|member| Arc::ptr_eq(&member.server, server));
+        let server_list = self.server_list();
+        let member = server_list.members.iter().find(|member| Arc::ptr_eq(&member.server, server));
         let name = member.and_then(|member| member.name.as_ref());
         if let Some(name) = name.filter(|name| !name.was_resolved_lately()) {
             self.refresh(name);
@@ -108,14 +108,14 @@ impl Pool {
             else {
                 return;
             };
-            let roster = pool.roster();
+            let server_list = pool.server_list();
             let Some(member) =
-                roster.members.iter().position(|member| Arc::ptr_eq(&member.server, &server))
+                server_list.members.iter().position(|member| Arc::ptr_eq(&member.server, &server))
             else {
                 return;
             };
             let next_delay = (delay * 2).min(LONGEST_BACKOFF);
-            if roster.members.len() == 1 && !options.is_datagram() {
+            if server_list.members.len() == 1 && !options.is_datagram() {
                 // Every client tries a lone server anyway.
                 return pool.retry_later(event_loop, &server, &options, LONGEST_BACKOFF);
             }
@@ -123,7 +123,7 @@ impl Pool {
             probe(
                 event_loop,
                 &pool.clone(),
-                &roster,
+                &server_list,
                 member,
                 timeout,
                 move |event_loop, outcome| match outcome {
@@ -138,14 +138,16 @@ impl Pool {
     }
 
     fn check_all(self: &Arc<Self>, event_loop: &mut EventLoop) {
-        let roster = self.roster();
-        let Some(HealthOptions { timeout, rise, fall, .. }) = roster.options.health else { return };
-        for (index, member) in roster.members.iter().enumerate() {
+        let server_list = self.server_list();
+        let Some(HealthOptions { timeout, rise, fall, .. }) = server_list.options.health else {
+            return;
+        };
+        for (index, member) in server_list.members.iter().enumerate() {
             if member.server.is_being_checked.swap(true, Relaxed) {
                 continue;
             }
             let (pool, server) = (self.clone(), member.server.clone());
-            probe(event_loop, self, &roster, index, timeout.0, move |_, outcome| {
+            probe(event_loop, self, &server_list, index, timeout.0, move |_, outcome| {
                 server.is_being_checked.store(false, Relaxed);
                 match &outcome {
                     Err(error) if is_shortage(error) => return,

@@ -14,9 +14,9 @@ pub mod send;
 mod server;
 mod server_list;
 
-pub use connect::dial::Ticket;
+pub use connect::dial::ConnectHandle;
 pub use connect::search::{Connection, connect};
-pub use dry_run::Rehearsal;
+pub use dry_run::DryRun;
 pub use key::Key;
 pub use network::Network;
 pub use options::{
@@ -25,4 +25,4 @@ pub use options::{
 };
 pub use pool::Pool;
 pub use server::Server;
-pub use server_list::{Member, Wire};
+pub use server_list::{Member, ServerProtocol};

@@ -9,7 +9,7 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::key::Key;
-use crate::engine::{MAX_DATAGRAM, Unfit};
+use crate::engine::{EncodeError, MAX_DATAGRAM};
 use crate::values::{
     Address, ByteString, Endpoint, GIB, List, MIB, Period, Size, SocketOptions, Timeout, choice,
     expand_variables, non_empty, parse_text, size_within, within,
@@ -90,10 +90,10 @@ impl UpstreamOptions {
 
     /// The size of the largest datagram, which a payload of `length` must fit. `None` for streams.
     #[inline]
-    pub(super) fn datagram_for(&self, length: usize) -> Result<Option<usize>, Unfit> {
+    pub(super) fn datagram_for(&self, length: usize) -> Result<Option<usize>, EncodeError> {
         match self.is_datagram().then(|| self.max_datagram.map_or(MAX_DATAGRAM, |size| size.0)) {
             Some(largest) if length > largest => {
-                Err(Unfit("the payload is too large for a datagram"))
+                Err(EncodeError("the payload is too large for a datagram"))
             }
             largest => Ok(largest),
         }

@@ -12,7 +12,7 @@ use super::connect::resolve::HostName;
 use super::network::Network;
 use super::options::{OnDown, UpstreamOptions};
 use super::server::Server;
-use super::server_list::{Member, Roster, View, Wire};
+use super::server_list::{HealthSnapshot, Member, ServerList, ServerProtocol};
 use crate::engine::{EventLoop, Repeat};
 use crate::stats::{CloseReason, Counters};
 
@@ -28,12 +28,12 @@ pub struct Pool {
     /// Held for mirrors by anything other than a server's queue, or by frames that wait for a server.
     pub unassigned_bytes: AtomicUsize,
     pub(super) network: Arc<Network>,
-    pub(super) view: ArcSwap<View>,
+    pub(super) snapshot: ArcSwap<HealthSnapshot>,
     pub(super) turn: AtomicUsize,
     /// How often standing connections have been told to make way for new ones.
     pub(super) renewals: AtomicUsize,
     is_removed: AtomicBool,
-    /// Orders changes of the view. Traffic only reads the view, and never takes this.
+    /// Orders changes of the snapshot. Traffic only reads the snapshot, and never takes this.
     changing: Mutex<()>,
 }
 
@@ -42,16 +42,16 @@ impl Pool {
     pub fn new(
         name: &str,
         options: &UpstreamOptions,
-        wire: Option<Wire>,
+        protocol: Option<ServerProtocol>,
         network: &Arc<Network>,
     ) -> Arc<Self> {
-        let roster = Roster::new(Arc::new(options.clone()), wire, None);
+        let server_list = ServerList::new(Arc::new(options.clone()), protocol, None);
         Arc::new(Self {
             name: name.into(),
             counters: Counters::default(),
             unassigned_bytes: 0.into(),
             network: network.clone(),
-            view: ArcSwap::from_pointee(View::new(Arc::new(roster), false)),
+            snapshot: ArcSwap::from_pointee(HealthSnapshot::new(Arc::new(server_list), false)),
             turn: 0.into(),
             renewals: 0.into(),
             is_removed: false.into(),
@@ -60,16 +60,24 @@ impl Pool {
     }
 
     /// Takes new settings, and starts the lookups and checks that they call for.
-    pub fn configure(self: &Arc<Self>, options: &UpstreamOptions, wire: Option<Wire>) {
+    pub fn configure(
+        self: &Arc<Self>,
+        options: &UpstreamOptions,
+        protocol: Option<ServerProtocol>,
+    ) {
         let options = Arc::new(options.clone());
-        self.change(|view| {
-            view.failed_back(Arc::new(Roster::new(options.clone(), wire, Some(&view.roster))))
+        self.change(|snapshot| {
+            snapshot.failed_back(Arc::new(ServerList::new(
+                options.clone(),
+                protocol,
+                Some(&snapshot.server_list),
+            )))
         });
         // Begun here and not by the timer, so that the first client finds a lookup to wait for.
         self.refresh_names();
         let pool = self.clone();
         self.network.workers.next().execute(move |event_loop| {
-            if !pool.roster().names.is_empty() {
+            if !pool.server_list().names.is_empty() {
                 pool.repeat(
                     event_loop,
                     Repeat::FixedDelay(options.dns_refresh.0),
@@ -82,23 +90,25 @@ impl Pool {
     }
 
     pub fn is_on_backups(&self) -> bool {
-        self.view.load().on_backups
+        self.snapshot.load().on_backups
     }
 
     /// Ends a stay on the backups, if another server is up.
     pub fn fail_back(self: &Arc<Self>) {
         if self.is_on_backups() {
-            self.change(|view| view.failed_back(view.roster.clone()));
+            self.change(|snapshot| snapshot.failed_back(snapshot.server_list.clone()));
         }
     }
 
     /// A client has got through to `member`. If all are down, its side is now the one that serves.
     pub(super) fn follow_last_resort(self: &Arc<Self>, member: &Member) {
-        let moves = |view: &View| view.is_all_down() && view.on_backups != member.backup;
-        if moves(&self.view.load()) {
-            self.change(|view| {
-                let on_backups = if moves(view) { member.backup } else { view.on_backups };
-                View::new(view.roster.clone(), on_backups)
+        let moves = |snapshot: &HealthSnapshot| {
+            snapshot.is_all_down() && snapshot.on_backups != member.backup
+        };
+        if moves(&self.snapshot.load()) {
+            self.change(|snapshot| {
+                let on_backups = if moves(snapshot) { member.backup } else { snapshot.on_backups };
+                HealthSnapshot::new(snapshot.server_list.clone(), on_backups)
             });
         }
     }
@@ -109,17 +119,17 @@ impl Pool {
     }
 
     pub fn members(&self) -> Vec<Member> {
-        self.view.load().roster.members.clone()
+        self.snapshot.load().server_list.members.clone()
     }
 
     /// The most that may wait for all its servers together.
     pub fn capacity(&self) -> usize {
-        let roster = &self.view.load().roster;
-        roster.options.queue.0.saturating_mul(roster.members.len())
+        let server_list = &self.snapshot.load().server_list;
+        server_list.options.queue.0.saturating_mul(server_list.members.len())
     }
 
-    pub(super) fn roster(&self) -> Arc<Roster> {
-        self.view.load().roster.clone()
+    pub(super) fn server_list(&self) -> Arc<ServerList> {
+        self.snapshot.load().server_list.clone()
     }
 
     pub(super) fn is_removed(&self) -> bool {
@@ -128,7 +138,7 @@ impl Pool {
 
     /// Whether the pool still runs on these very options.
     pub(super) fn has(&self, options: &Arc<UpstreamOptions>) -> bool {
-        Arc::ptr_eq(&self.view.load().roster.options, options)
+        Arc::ptr_eq(&self.snapshot.load().server_list.options, options)
     }
 
     /// Runs `task` periodically for as long as `options` are in force.
@@ -151,30 +161,31 @@ impl Pool {
     }
 
     fn refresh_names(self: &Arc<Self>) {
-        self.roster().names.values().for_each(|name| self.refresh(name));
+        self.server_list().names.values().for_each(|name| self.refresh(name));
     }
 
     pub(super) fn refresh(self: &Arc<Self>, name: &Arc<HostName>) {
         let pool = self.clone();
-        name.refresh(&self.network.resolver, move || pool.renew_roster());
+        name.refresh(&self.network.resolver, move || pool.renew_server_list());
     }
 
-    fn renew_roster(self: &Arc<Self>) {
-        self.change(|view| {
-            let Roster { options, wire, .. } = &*view.roster;
-            let roster = Roster::new(options.clone(), wire.clone(), Some(&view.roster));
-            View::new(Arc::new(roster), view.on_backups)
+    fn renew_server_list(self: &Arc<Self>) {
+        self.change(|snapshot| {
+            let ServerList { options, protocol, .. } = &*snapshot.server_list;
+            let server_list =
+                ServerList::new(options.clone(), protocol.clone(), Some(&snapshot.server_list));
+            HealthSnapshot::new(Arc::new(server_list), snapshot.on_backups)
         });
     }
 
     /// Replaces its standing connections, each once it has written what it began.
     pub fn renew_connections(self: &Arc<Self>) {
         self.renewals.fetch_add(1, Relaxed);
-        self.renew_roster();
+        self.renew_server_list();
     }
 
     pub fn has_local_servers(&self) -> bool {
-        self.roster().options.servers.iter().any(|server| server.address.is_local())
+        self.server_list().options.servers.iter().any(|server| server.address.is_local())
     }
 
     pub(super) fn set_up(self: &Arc<Self>, server: &Server, up: bool) -> bool {
@@ -188,21 +199,23 @@ impl Pool {
                 }
                 _ => tracing::info!(upstream, server = name, "server is up"),
             }
-            self.change(|view| View::new(view.roster.clone(), view.on_backups));
+            self.change(|snapshot| {
+                HealthSnapshot::new(snapshot.server_list.clone(), snapshot.on_backups)
+            });
         }
         changed
     }
 
-    fn change(self: &Arc<Self>, next: impl FnOnce(&View) -> View) {
+    fn change(self: &Arc<Self>, next: impl FnOnce(&HealthSnapshot) -> HealthSnapshot) {
         let _changing = self.changing.lock().unwrap_or_else(PoisonError::into_inner);
-        let before = self.view.load_full();
+        let before = self.snapshot.load_full();
         let after = Arc::new(next(&before));
         if after.on_backups != before.on_backups {
             let to = if after.on_backups { "to the backups" } else { "back from the backups" };
             tracing::warn!(upstream = self.name, "traffic moves {to}");
         }
         let closing = to_close(&before, &after);
-        self.view.store(after);
+        self.snapshot.store(after);
         let pool = self.clone();
         self.network.workers.broadcast(move |event_loop| {
             closing
@@ -216,16 +229,16 @@ impl Pool {
 }
 
 /// With `on_down = "close"`, the servers that must be left without connections.
-fn to_close(before: &View, after: &View) -> Vec<Arc<Server>> {
-    if after.roster.options.on_down == OnDown::Keep {
+fn to_close(before: &HealthSnapshot, after: &HealthSnapshot) -> Vec<Arc<Server>> {
+    if after.server_list.options.on_down == OnDown::Keep {
         return Vec::new();
     }
-    let members = before.roster.members.iter().zip(&before.serves);
+    let members = before.server_list.members.iter().zip(&before.serves);
     let served: HashMap<_, _> =
         members.map(|(member, &serves)| (Arc::as_ptr(&member.server), serves)).collect();
     // While all were down, clients may have got through to any of them.
     let is_recovery = before.is_all_down() && !after.is_all_down();
-    let members = after.roster.members.iter().zip(&after.serves);
+    let members = after.server_list.members.iter().zip(&after.serves);
     let idle = members.filter(|&(_, &serves)| !serves).map(|(member, _)| member);
     let is_left = |member: &&Member| {
         is_recovery

@@ -6,10 +6,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::connect::dial::{Dial, Ticket};
+use super::connect::dial::{ConnectHandle, Dial};
 use super::options::HealthOptions;
 use super::pool::Pool;
-use super::server_list::Roster;
+use super::server_list::ServerList;
 use crate::engine::{
     Bootstrap, ChannelId, Context, Event, EventLoop, Inbound, Message, Pipeline, Profile,
     StreamOptions, TimerId,
@@ -17,66 +17,73 @@ use crate::engine::{
 use crate::stats::CloseReason;
 use crate::values::ByteString;
 
-type Listener = Box<dyn FnOnce(&mut EventLoop, io::Result<()>)>;
+type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<()>)>;
 
 /// One check under way. The first outcome ends it.
 struct Check {
-    listener: Cell<Option<Listener>>,
-    ticket: Ticket,
+    callback: Cell<Option<Callback>>,
+    handle: ConnectHandle,
     channel: Cell<Option<ChannelId>>,
     deadline: Cell<Option<TimerId>>,
 }
 
 impl Check {
     fn finish(&self, event_loop: &mut EventLoop, outcome: io::Result<()>) {
-        let Some(listener) = self.listener.take() else { return };
-        self.ticket.cancel(event_loop);
+        let Some(callback) = self.callback.take() else { return };
+        self.handle.cancel(event_loop);
         if let Some(deadline) = self.deadline.get() {
             event_loop.cancel(deadline);
         }
         if let Some(channel) = self.channel.get() {
             event_loop.close(channel, CloseReason::Finished);
         }
-        event_loop.defer(|event_loop| listener(event_loop, outcome));
+        event_loop.defer(|event_loop| callback(event_loop, outcome));
     }
 }
 
 pub fn probe(
     event_loop: &mut EventLoop,
     pool: &Arc<Pool>,
-    roster: &Arc<Roster>,
+    server_list: &Arc<ServerList>,
     member: usize,
     timeout: Duration,
-    listener: impl FnOnce(&mut EventLoop, io::Result<()>) + 'static,
+    callback: impl FnOnce(&mut EventLoop, io::Result<()>) + 'static,
 ) {
-    let ticket = Ticket::default();
+    let handle = ConnectHandle::default();
     let check = Rc::new(Check {
-        listener: Cell::new(Some(Box::new(listener))),
-        ticket: ticket.clone(),
+        callback: Cell::new(Some(Box::new(callback))),
+        handle: handle.clone(),
         channel: Cell::new(None),
         deadline: Cell::new(None),
     });
     let late = check.clone();
     check.deadline.set(Some(event_loop.schedule(timeout, move |event_loop| {
-        let error = late.ticket.shortage().unwrap_or_else(|| io::ErrorKind::TimedOut.into());
+        let error = late.handle.shortage().unwrap_or_else(|| io::ErrorKind::TimedOut.into());
         late.finish(event_loop, Err(error));
     })));
 
     let bootstrap = Some(
         Bootstrap::new(Profile::standalone("health check"))
-            .options(StreamOptions::from(&roster.options.socket)),
+            .options(StreamOptions::from(&server_list.options.socket)),
     );
-    let HealthOptions { send, expect, .. } = roster.options.health.clone().unwrap_or_default();
-    Dial { pool: pool.clone(), roster: roster.clone(), member, bootstrap, client: None, ticket }
-        .start(event_loop, move |event_loop, outcome| match outcome {
-            Ok(dialled) => {
-                check.channel.set(Some(dialled.id));
-                let mut pipeline = Pipeline::default();
-                pipeline.add("health", Prober { check, send, expect, window: Vec::new() });
-                dialled.start(event_loop, pipeline);
-            }
-            Err(error) => check.finish(event_loop, Err(error)),
-        });
+    let HealthOptions { send, expect, .. } = server_list.options.health.clone().unwrap_or_default();
+    Dial {
+        pool: pool.clone(),
+        server_list: server_list.clone(),
+        member,
+        bootstrap,
+        client: None,
+        handle,
+    }
+    .start(event_loop, move |event_loop, outcome| match outcome {
+        Ok(dialled) => {
+            check.channel.set(Some(dialled.id));
+            let mut pipeline = Pipeline::default();
+            pipeline.add("health", Prober { check, send, expect, window: Vec::new() });
+            dialled.start(event_loop, pipeline);
+        }
+        Err(error) => check.finish(event_loop, Err(error)),
+    });
 }
 
 struct Prober {

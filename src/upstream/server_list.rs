@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::balance::schedule;
 use super::connect::resolve::HostName;
-use super::hashing::Contender;
+use super::hashing::HashNode;
 use super::options::{Failback, ServerOptions, UpstreamOptions};
 use super::server::Server;
 use crate::engine::{Bootstrap, Encoder, Pipeline, Profile, StreamOptions};
@@ -21,7 +21,7 @@ pub type Handlers = Arc<dyn Fn(&mut Pipeline, bool) + Send + Sync>;
 
 /// What is spoken to servers: an upstream's own `pipeline`, or the framer inherited from a listener.
 #[derive(Clone)]
-pub struct Wire {
+pub struct ServerProtocol {
     pub encoder: Option<Arc<dyn Encoder>>,
     pub handlers: Handlers,
 }
@@ -33,13 +33,13 @@ pub struct Member {
     pub backup: bool,
     /// The host name that its address comes from.
     pub(super) name: Option<Arc<HostName>>,
-    pub(super) contender: Contender,
+    pub(super) hash_node: HashNode,
     pub(super) bootstrap: Bootstrap,
 }
 
-pub(super) struct Roster {
+pub(super) struct ServerList {
     pub options: Arc<UpstreamOptions>,
-    pub wire: Option<Wire>,
+    pub protocol: Option<ServerProtocol>,
     pub members: Vec<Member>,
     pub names: HashMap<String, Arc<HostName>>,
 }
@@ -51,9 +51,13 @@ fn host_name(endpoint: &Endpoint) -> Option<&String> {
     }
 }
 
-impl Roster {
+impl ServerList {
     /// Keeps the servers and the answers that `previous` has in common with `options`.
-    pub fn new(options: Arc<UpstreamOptions>, wire: Option<Wire>, previous: Option<&Self>) -> Self {
+    pub fn new(
+        options: Arc<UpstreamOptions>,
+        protocol: Option<ServerProtocol>,
+        previous: Option<&Self>,
+    ) -> Self {
         let dialled: Vec<&Endpoint> = match &options.via {
             // The proxy resolves the servers' names.
             Some(proxy) => vec![proxy],
@@ -83,7 +87,7 @@ impl Roster {
                 }
             }
         }
-        Self { options, wire, members, names }
+        Self { options, protocol, members, names }
     }
 
     pub fn name_of(&self, endpoint: &Endpoint) -> Option<&Arc<HostName>> {
@@ -128,7 +132,7 @@ impl Member {
         let profile = Profile::new(server.group.clone(), &options.socket, Some(CLOSING_PATIENCE));
         let bootstrap = Bootstrap::new(profile).options(StreamOptions::from(&options.socket));
         Self {
-            contender: Contender::new(server.identity(), written.weight),
+            hash_node: HashNode::new(server.identity(), written.weight),
             bootstrap: bootstrap.connect_timeout(options.connect_timeout.0),
             server,
             name,
@@ -138,9 +142,9 @@ impl Member {
     }
 }
 
-/// A roster, with its members' health taken into account.
-pub(super) struct View {
-    pub roster: Arc<Roster>,
+/// A server_list, with its members' health taken into account.
+pub(super) struct HealthSnapshot {
+    pub server_list: Arc<ServerList>,
     pub on_backups: bool,
     /// For each member, whether it takes traffic.
     pub serves: Vec<bool>,
@@ -148,14 +152,14 @@ pub(super) struct View {
     pub schedule: Vec<usize>,
 }
 
-impl View {
-    pub fn new(roster: Arc<Roster>, was_on_backups: bool) -> Self {
-        let members = &roster.members;
+impl HealthSnapshot {
+    pub fn new(server_list: Arc<ServerList>, was_on_backups: bool) -> Self {
+        let members = &server_list.members;
         let up: Vec<bool> = members.iter().map(|member| member.server.is_up()).collect();
         let any_up =
             |backup| members.iter().zip(&up).any(|(member, &up)| up && member.backup == backup);
         let on_backups = match (any_up(false), any_up(true)) {
-            (true, true) => was_on_backups && roster.options.failback == Failback::Manual,
+            (true, true) => was_on_backups && server_list.options.failback == Failback::Manual,
             (false, false) => was_on_backups,
             (_, backups) => backups,
         };
@@ -163,13 +167,13 @@ impl View {
             members.iter().zip(up).map(|(member, up)| up && member.backup == on_backups).collect();
         let serving = members.iter().enumerate().filter(|&(index, _)| serves[index]);
         let schedule = schedule(serving.map(|(index, member)| (index, member.weight)));
-        Self { roster, on_backups, serves, schedule }
+        Self { server_list, on_backups, serves, schedule }
     }
 
-    /// The view after a reload, which leaves the backups only for a server that is up.
-    pub fn failed_back(&self, roster: Arc<Roster>) -> Self {
-        let next = Self::new(roster, false);
-        let has_backups = next.roster.members.iter().any(|member| member.backup);
+    /// The snapshot after a reload, which leaves the backups only for a server that is up.
+    pub fn failed_back(&self, server_list: Arc<ServerList>) -> Self {
+        let next = Self::new(server_list, false);
+        let has_backups = next.server_list.members.iter().any(|member| member.backup);
         let stays = self.on_backups && has_backups && next.is_all_down();
         Self { on_backups: next.on_backups || stays, ..next }
     }
@@ -180,7 +184,7 @@ impl View {
 
     /// Whether others serve in this server's place.
     pub fn passes_over(&self, server: &Arc<Server>) -> bool {
-        let mut members = self.roster.members.iter().zip(&self.serves);
+        let mut members = self.server_list.members.iter().zip(&self.serves);
         !self.is_all_down()
             && members.any(|(member, serves)| !serves && Arc::ptr_eq(&member.server, server))
     }

@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 
 use super::operations::{Operations, ReloadError, TapStream};
 use super::report::{Connection, LoopStatus, Status};
-use super::status::{self, Catalogue, ListenerEntry};
+use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
 use crate::daemon::loops::{Loops, PATIENCE};
 use crate::stats::CloseReason;
@@ -34,7 +34,7 @@ pub enum Request {
 
 pub struct Inspector {
     pub loops: Loops,
-    pub catalogue: ArcSwap<Catalogue>,
+    pub inventory: ArcSwap<Inventory>,
     pub is_stopping: AtomicBool,
     pub reloads_ok: AtomicU64,
     pub reloads_failed: AtomicU64,
@@ -51,11 +51,11 @@ impl Inspector {
         logging: Logging,
         requests: SyncSender<Request>,
     ) -> Arc<Self> {
-        let (catalogue, is_stopping, reloads_ok, reloads_failed) = Default::default();
+        let (inventory, is_stopping, reloads_ok, reloads_failed) = Default::default();
         let started = Instant::now();
         Arc::new(Self {
             loops,
-            catalogue,
+            inventory,
             is_stopping,
             reloads_ok,
             reloads_failed,
@@ -84,8 +84,8 @@ impl Operations for Inspector {
                 channels: channels as u64,
             }
         });
-        let (loops, catalogue, budget) =
-            (loops.collect(), self.catalogue.load_full(), &self.loops.settings.budget);
+        let (loops, inventory, budget) =
+            (loops.collect(), self.inventory.load_full(), &self.loops.settings.budget);
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
             config: self.config.clone(),
@@ -98,8 +98,8 @@ impl Operations for Inspector {
             log_lines_lost: self.logging.lost(),
             log_lines_suppressed: self.logging.suppressed(),
             loops,
-            listeners: catalogue.listeners.iter().map(ListenerEntry::report).collect(),
-            upstreams: catalogue.pools.iter().map(|pool| status::upstream(pool)).collect(),
+            listeners: inventory.listeners.iter().map(ListenerEntry::report).collect(),
+            upstreams: inventory.pools.iter().map(|pool| status::upstream(pool)).collect(),
         }
     }
 
@@ -142,8 +142,8 @@ impl Operations for Inspector {
     }
 
     fn tap(&self, listener: &str) -> Result<TapStream, String> {
-        let catalogue = self.catalogue.load_full();
-        let identities = || catalogue.listeners.iter().map(|entry| &entry.identity);
+        let inventory = self.inventory.load_full();
+        let identities = || inventory.listeners.iter().map(|entry| &entry.identity);
         let Some(identity) =
             identities().find(|identity| &**identity.streams.name() == listener).cloned()
         else {

@@ -10,7 +10,7 @@ use super::report::{
 };
 use super::tap::Tap;
 use crate::engine::{Channel, ChannelGroup, EventLoop, kernel_drops};
-use crate::handlers::DealtTo;
+use crate::handlers::FrameDestination;
 use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
 use crate::upstream::{Member, Pool};
 
@@ -25,7 +25,7 @@ pub struct Identity {
 
 /// What the running config consists of.
 #[derive(Default)]
-pub struct Catalogue {
+pub struct Inventory {
     pub listeners: Vec<ListenerEntry>,
     pub pools: Vec<Arc<Pool>>,
 }
@@ -158,7 +158,7 @@ fn connection(event_loop: &EventLoop, client: &Channel) -> Connection {
         peer: client.peer().to_string(),
         server: server
             .map(|server| server.group().name().to_string())
-            .or_else(|| client.attribute().map(|DealtTo(pool)| pool.name.clone())),
+            .or_else(|| client.attribute().map(|FrameDestination(pool)| pool.name.clone())),
         age_seconds: (event_loop.now() - client.opened()).as_secs_f64(),
         bytes_in: totals.bytes_in,
         bytes_out: totals.bytes_out,

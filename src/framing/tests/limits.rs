@@ -80,12 +80,12 @@ fn a_byte_over_max_frame_closes_or_is_skipped_exactly() {
 
 /// Feeds reads that complete no frame, and returns the most memory that was held.
 fn most_held<'a>(codec: &dyn Codec, reads: impl IntoIterator<Item = &'a [u8]>) -> usize {
-    let (mut cutter, mut batch) = (Cutter::default(), Batch::new(1));
+    let (mut decoder, mut batch) = (Decoder::default(), Batch::new(1));
     let held = reads.into_iter().map(|mut read| {
-        while let Some(cut) = codec.cut(&mut cutter, &mut read, &mut batch) {
+        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
             assert_eq!(cut.unwrap_err().kind, FaultKind::Oversize);
         }
-        cutter.held_bytes()
+        decoder.held_bytes()
     });
     held.max().unwrap()
 }
@@ -112,14 +112,14 @@ fn skipping_holds_only_the_edges_of_a_frame() {
 
 #[test]
 fn only_the_frame_that_straddles_two_reads_is_copied() {
-    let (codec, mut cutter, mut batch) = (framer("line"), Cutter::default(), Batch::new(100));
-    assert!(codec.cut(&mut cutter, &mut &b"on"[..], &mut batch).is_none());
+    let (codec, mut decoder, mut batch) = (framer("line"), Decoder::default(), Batch::new(100));
+    assert!(codec.cut(&mut decoder, &mut &b"on"[..], &mut batch).is_none());
     let mut read = &b"e\ntwo\nthree\n"[..];
-    assert_eq!(codec.cut(&mut cutter, &mut read, &mut batch).unwrap().unwrap().data, b"one\n");
+    assert_eq!(codec.cut(&mut decoder, &mut read, &mut batch).unwrap().unwrap().data, b"one\n");
     let rest = read;
-    let frames = codec.cut(&mut cutter, &mut read, &mut batch).unwrap().unwrap();
+    let frames = codec.cut(&mut decoder, &mut read, &mut batch).unwrap().unwrap();
     assert!(std::ptr::eq(frames.data, rest));
-    assert_eq!((frames.len(), cutter.held_bytes()), (2, 0));
+    assert_eq!((frames.len(), decoder.held_bytes()), (2, 0));
 }
 
 #[test]
@@ -153,10 +153,10 @@ fn absurd_options_are_refused() {
 fn cost_of_trickling(codec: &dyn Codec, frames: usize, length: usize) -> Option<Duration> {
     let cpu_time = || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
     let wire = encode(codec, &payload(length))?.repeat(frames);
-    let (mut cutter, mut batch, mut found) = (Cutter::default(), Batch::new(1), 0);
+    let (mut decoder, mut batch, mut found) = (Decoder::default(), Batch::new(1), 0);
     let start = cpu_time();
     for mut read in wire.chunks(1) {
-        while let Some(cut) = codec.cut(&mut cutter, &mut read, &mut batch) {
+        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
             found += cut.unwrap().len();
         }
     }

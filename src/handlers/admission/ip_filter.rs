@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::networks::Networks;
 use super::refusal::{Gate, guard};
 use crate::engine::Initializer;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, Place};
 use crate::handlers::setup::spec::Spec;
 use crate::stats::Refusal;
@@ -46,7 +46,7 @@ impl IpFilter {
 }
 
 impl Spec for IpFilter {
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         let allow = self.allow.as_deref().map(Networks::of);
         let deny = Networks::of(self.deny.as_deref().unwrap_or_default());
         guard(KIND.name, Arc::new(Rules { allow, deny }))

@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use super::refusal::{Gate, guard};
 use crate::engine::Initializer;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, Place};
 use crate::handlers::setup::spec::Spec;
 use crate::stats::Refusal;
@@ -53,8 +53,8 @@ impl Limit {
 }
 
 impl Spec for Limit {
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
-        guard(KIND.name, Arc::new(Limiter { limit: self, usage: site.lasting() }))
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+        guard(KIND.name, Arc::new(Limiter { limit: self, usage: build.lasting() }))
     }
 }
 

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::document::Report;
 use crate::engine::{Context, Event, Inbound, Initializer, Message};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, Place};
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::stats::CloseReason;
@@ -72,7 +72,7 @@ impl Spec for Idle {
         }
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, Watch { options: self.clone(), stamps: None });
         })

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use crate::engine::{
     Accepted, Channel, Context, Event, Inbound, Initializer, Message, Outbound, OutboundContext,
 };
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, Place};
 use crate::handlers::setup::spec::Spec;
 use crate::values::{KIB, Size, choice, size_within};
@@ -62,7 +62,7 @@ choice! {
 }
 
 impl Spec for Logging {
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             let logger = Rc::new(Logger { options: self.clone(), id: Cell::new(None) });
             pipeline.add_duplex(KIND.name, logger.clone(), logger);

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::document::Report;
 use crate::engine::{Context, Event, Inbound, Initializer};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, Place};
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::values::{GIB, Size, size_within};
@@ -47,7 +47,7 @@ impl Spec for Throttle {
         flow.require_stream(entry, report);
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })

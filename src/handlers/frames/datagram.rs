@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::report::{BATCH_LIMIT, pass_on, report};
 use crate::engine::{Context, Frames, Inbound, Message, Span};
 use crate::framing::Codec;
-use crate::framing::{Batch, Cutter, Fault, FaultKind};
+use crate::framing::{Batch, Decoder, Fault, FaultKind};
 
 pub struct DatagramReader(pub Arc<dyn Codec>);
 
@@ -22,15 +22,15 @@ impl DatagramReader {
 
     /// Treats the datagram as a stream of its own, whose end closes the last frame.
     fn split(&self, ctx: &mut Context<'_>, mut datagram: &[u8]) {
-        let (mut cutter, mut batch) = (Cutter::default(), Batch::new(BATCH_LIMIT));
-        while let Some(cut) = self.0.cut(&mut cutter, &mut datagram, &mut batch) {
+        let (mut decoder, mut batch) = (Decoder::default(), Batch::new(BATCH_LIMIT));
+        while let Some(cut) = self.0.cut(&mut decoder, &mut datagram, &mut batch) {
             match cut {
                 Ok(frames) => pass_on(ctx, frames),
                 Err(fault @ Fault { kind: FaultKind::Oversize, .. }) => report(ctx, fault),
                 Err(corrupt) => return report(ctx, corrupt),
             }
         }
-        match self.0.finish(&mut cutter, true, &mut batch) {
+        match self.0.finish(&mut decoder, true, &mut batch) {
             Some(Ok(frames)) => pass_on(ctx, frames),
             Some(Err(fault)) => report(ctx, fault),
             None => {}

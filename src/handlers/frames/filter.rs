@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::scratch::Scratch;
 use crate::document::Report;
 use crate::engine::{Context, Frames, Inbound, Initializer, Message};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::stats::Dropped;
@@ -52,7 +52,7 @@ impl Spec for Filter {
         flow.require_frames(entry, report);
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })

@@ -10,7 +10,7 @@ use super::install::install;
 use crate::document::{Node, Report};
 use crate::engine::Initializer;
 use crate::framing::{Codec, FramerOptions};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, PipelineReader, Place};
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 
@@ -54,9 +54,9 @@ impl Spec for Framer {
         flow.note_reader(entry);
     }
 
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
-        site.codec = Some(self.codec.clone());
-        let is_datagram = site.is_datagram();
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+        build.codec = Some(self.codec.clone());
+        let is_datagram = build.is_datagram();
         Arc::new(move |pipeline| install(&self.codec, pipeline, is_datagram))
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::scratch::Scratch;
 use crate::document::Report;
 use crate::engine::{Channel, Context, Event, Frames, Inbound, Initializer, Message, Span};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::stats::Dropped;
@@ -96,7 +96,7 @@ impl Spec for Insert {
         flow.is_modified = true;
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, Inserter { options: self.clone(), text: Box::default() });
         })

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::report::{BATCH_LIMIT, pass_on, report};
 use crate::engine::{Context, Event, Inbound, Message};
 use crate::framing::Codec;
-use crate::framing::{Batch, Cutter, Fault, FaultKind};
+use crate::framing::{Batch, Decoder, Fault, FaultKind};
 use crate::stats::CloseReason;
 
 const MOST_SPARE: usize = 1024;
@@ -27,7 +27,7 @@ pub struct StreamReader {
 
 #[derive(Default)]
 struct Work {
-    cutter: Cutter,
+    decoder: Decoder,
     /// Input that waits for a pipeline edit, which may hand it to another handler, or for room in
     /// a queue. Uncut, it takes less memory than its frames would.
     postponed: Vec<u8>,
@@ -56,19 +56,19 @@ impl StreamReader {
     ) {
         let mut work = self.work.take().unwrap_or_else(|| {
             let mut work = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
-            work.cutter = Cutter::at(self.offset);
+            work.decoder = Decoder::at(self.offset);
             work
         });
         job(&mut work, &*self.codec, ctx);
-        ctx.set_held(work.cutter.held_bytes() + work.postponed.capacity());
+        ctx.set_held(work.decoder.held_bytes() + work.postponed.capacity());
 
-        if work.cutter.is_inside_frame() || !work.postponed.is_empty() {
+        if work.decoder.is_inside_frame() || !work.postponed.is_empty() {
             if let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| !ctx.has_timer()) {
                 ctx.set_timer(ctx.now() + timeout);
             }
             self.work = Some(work);
         } else {
-            self.offset = work.cutter.frame_offset();
+            self.offset = work.decoder.frame_offset();
             SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < MOST_SPARE).then_some(work)));
         }
     }
@@ -115,7 +115,7 @@ impl Work {
         while !input.is_empty() && !must_wait(ctx) {
             // The first frame goes alone, as it may be a greeting that changes the pipeline.
             batch.limit = if ctx.channel().totals().frames_in == 0 { 1 } else { BATCH_LIMIT };
-            match codec.cut(&mut self.cutter, &mut input, &mut batch) {
+            match codec.cut(&mut self.decoder, &mut input, &mut batch) {
                 Some(Ok(frames)) => pass_on(ctx, frames),
                 Some(Err(fault)) => {
                     report(ctx, fault);
@@ -124,7 +124,7 @@ impl Work {
                         FaultKind::Oversize => CloseReason::Oversize,
                         _ => CloseReason::Corrupt,
                     };
-                    self.cutter.abandon();
+                    self.decoder.abandon();
                     ctx.close(reason);
                     return &[];
                 }
@@ -137,7 +137,7 @@ impl Work {
     fn finish(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, flush: bool) {
         let (postponed, done) = (mem::take(&mut self.postponed), mem::take(&mut self.done));
         self.cut(codec, ctx, &postponed[done..], |_| false);
-        match codec.finish(&mut self.cutter, flush, &mut Batch::new(1)) {
+        match codec.finish(&mut self.decoder, flush, &mut Batch::new(1)) {
             Some(Ok(frames)) => pass_on(ctx, frames),
             Some(Err(fault)) => report(ctx, fault),
             None => {}
@@ -188,7 +188,7 @@ impl Inbound for StreamReader {
             return ctx.set_timer(deadline);
         }
         self.with_work(ctx, |work, _, ctx| {
-            if let Some(fault) = work.cutter.abandon() {
+            if let Some(fault) = work.decoder.abandon() {
                 report(ctx, Fault { kind: FaultKind::TimedOut, ..fault });
             }
         });
@@ -197,7 +197,7 @@ impl Inbound for StreamReader {
 
     fn removed(&mut self, ctx: &mut Context<'_>) {
         let Some(mut work) = self.work.take() else { return };
-        let mut leftover = work.cutter.take_held().unwrap_or_default();
+        let mut leftover = work.decoder.take_held().unwrap_or_default();
         leftover.extend_from_slice(&work.postponed[work.done..]);
         if !leftover.is_empty() {
             ctx.fire_read(Message::Bytes(&leftover));

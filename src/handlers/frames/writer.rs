@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::report::log_too_late;
-use crate::engine::{Frames, Message, Outbound, OutboundContext, Span, Unfit};
+use crate::engine::{EncodeError, Frames, Message, Outbound, OutboundContext, Span};
 use crate::framing::Codec;
 use crate::stats::{CloseReason, Dropped};
 
@@ -40,7 +40,7 @@ impl StreamWriter {
         &self,
         ctx: &mut OutboundContext<'_>,
         frames: Frames<'_>,
-    ) -> Result<(), (usize, Unfit)> {
+    ) -> Result<(), (usize, EncodeError)> {
         let mut encoded = ENCODED.take();
         let mut written = 0;
         let mut outcome = Ok(());

@@ -9,24 +9,24 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::upstream_ref::Outlet;
+use super::upstream_ref::UpstreamRef;
 use crate::engine::{
     Backlog, Channel, ChannelId, Context, Event, EventLoop, Inbound, Initializer, Message,
 };
 use crate::stats::{CloseReason, Dropped, Stat};
 use crate::upstream::send::discard_replies;
-use crate::upstream::{self, Connection, Ticket};
+use crate::upstream::{self, ConnectHandle, Connection};
 
 /// Copies that are still dialling or flushing after their client has ended. `max_connections` does
 /// not bound them, and they must not take the descriptors that the main path needs.
 static ORPHANS: AtomicUsize = AtomicUsize::new(0);
 
-pub fn prepare(name: &'static str, outlet: Arc<Outlet>) -> Initializer {
+pub fn prepare(name: &'static str, upstream: Arc<UpstreamRef>) -> Initializer {
     let most_orphans =
         getrlimit(Resource::RLIMIT_NOFILE).map_or(64, |(soft, _)| soft as usize / 16);
     Arc::new(move |pipeline| {
         let copy = Copy {
-            outlet: outlet.clone(),
+            upstream: upstream.clone(),
             phase: Phase::Ended,
             channel: None,
             early: Backlog::default(),
@@ -43,7 +43,7 @@ pub fn prepare(name: &'static str, outlet: Arc<Outlet>) -> Initializer {
 }
 
 enum Phase {
-    Dialling(Ticket),
+    Dialling(ConnectHandle),
     Open,
     Ended,
 }
@@ -55,7 +55,7 @@ struct Batch {
 }
 
 struct Copy {
-    outlet: Arc<Outlet>,
+    upstream: Arc<UpstreamRef>,
     phase: Phase,
     /// It may go on flushing after the copy has ended.
     channel: Option<ChannelId>,
@@ -81,7 +81,7 @@ impl Drop for Copy {
 impl Copy {
     fn send(&mut self, event_loop: &mut EventLoop, message: Message<'_>) {
         self.account(event_loop);
-        let pool = &self.outlet.pool;
+        let pool = &self.upstream.pool;
         pool.counters.add(Stat::FramesReceived, frames_in(message));
         // A copy that keeps up is not refused for what other copies hold. Half the buffer limit is
         // left alone, since reaching that limit would pause the main path.
@@ -132,8 +132,8 @@ impl Copy {
 
     fn count_dropped(&self, reason: Dropped, frames: usize) {
         if frames > 0 {
-            self.outlet.pool.counters.add(reason, frames);
-            tracing::warn!(mirror = self.outlet.pool.name, frames, %reason, "frames dropped");
+            self.upstream.pool.counters.add(reason, frames);
+            tracing::warn!(mirror = self.upstream.pool.name, frames, %reason, "frames dropped");
         }
     }
 
@@ -141,7 +141,7 @@ impl Copy {
         while let Some(batch) =
             self.unsent.pop_front_if(|batch| batch.end <= channel.totals().bytes_out)
         {
-            self.outlet.pool.counters.add(Stat::FramesWritten, batch.frames);
+            self.upstream.pool.counters.add(Stat::FramesWritten, batch.frames);
         }
     }
 
@@ -152,7 +152,7 @@ impl Copy {
             + channel.map_or(0, Channel::queued)
             + self.unsent.len() * size_of::<Batch>();
         if held != self.held {
-            self.outlet.pool.unassigned_bytes.fetch_add(held.wrapping_sub(self.held), Relaxed);
+            self.upstream.pool.unassigned_bytes.fetch_add(held.wrapping_sub(self.held), Relaxed);
             self.held = held;
         }
     }
@@ -164,7 +164,7 @@ impl Copy {
 
     fn end(&mut self, event_loop: &mut EventLoop, why: &str) {
         match replace(&mut self.phase, Phase::Ended) {
-            Phase::Dialling(ticket) => ticket.cancel(event_loop),
+            Phase::Dialling(handle) => handle.cancel(event_loop),
             Phase::Open => {}
             Phase::Ended => return,
         }
@@ -175,8 +175,8 @@ impl Copy {
     }
 
     fn count_end(&self, why: &str) {
-        self.outlet.pool.counters.add(Stat::MirrorsEnded, 1);
-        tracing::warn!(mirror = self.outlet.pool.name, "a mirror's copy has ended: {why}");
+        self.upstream.pool.counters.add(Stat::MirrorsEnded, 1);
+        tracing::warn!(mirror = self.upstream.pool.name, "a mirror's copy has ended: {why}");
     }
 
     fn closed(&mut self, event_loop: &mut EventLoop, channel: &Channel) {
@@ -220,10 +220,10 @@ fn follow(event_loop: &mut EventLoop, shared: &Rc<RefCell<Copy>>) {
 }
 
 fn connected(event_loop: &mut EventLoop, shared: Rc<RefCell<Copy>>, connection: &Connection) {
-    let (outlet, channel) = (shared.borrow().outlet.clone(), connection.id());
+    let (upstream, channel) = (shared.borrow().upstream.clone(), connection.id());
     shared.borrow_mut().channel = Some(channel);
-    let mut pipeline = connection.pipeline(&outlet.inherited);
-    discard_replies(&mut pipeline, &outlet.pool);
+    let mut pipeline = connection.pipeline(&upstream.inherited);
+    discard_replies(&mut pipeline, &upstream.pool);
     pipeline.add("copy", Sink(shared.clone()));
     connection.start_with(event_loop, pipeline);
     // The handlers go when closing begins, and what is queued counts until it has ended.
@@ -264,16 +264,16 @@ impl Inbound for Source {
                     copy.count_end("too many earlier copies are unfinished");
                     return ctx.fire(event);
                 }
-                let ticket = upstream::connect(
+                let handle = upstream::connect(
                     ctx.event_loop,
-                    &copy.outlet.pool,
+                    &copy.upstream.pool,
                     id,
                     |event_loop, outcome| match outcome {
                         Ok(connection) => connected(event_loop, shared, &connection),
                         Err(error) => shared.borrow_mut().end(event_loop, &error.to_string()),
                     },
                 );
-                copy.phase = Phase::Dialling(ticket);
+                copy.phase = Phase::Dialling(handle);
             }
             Event::InputClosed | Event::Inactive(_) => {
                 let copy = &mut *self.0.borrow_mut();

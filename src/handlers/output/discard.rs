@@ -8,7 +8,7 @@ use serde::Deserialize;
 use super::dry_run;
 use crate::engine::{Context, Event, Inbound, Initializer};
 use crate::handlers::setup::access_log;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::Spec;
 use crate::stats::CloseReason;
@@ -21,8 +21,8 @@ pub const KIND: Kind = Kind::new::<Discard>("discard", r#"["logging", "discard"]
 pub struct Discard {}
 
 impl Spec for Discard {
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
-        dry_run::unless_dry(site, KIND.name, || Discard {})
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+        dry_run::unless_dry(build, KIND.name, || Discard {})
     }
 }
 

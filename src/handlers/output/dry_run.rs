@@ -3,27 +3,32 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use super::upstream_ref::Outlet;
-use crate::engine::{Context, Event, FramingId, Inbound, Initializer, Message, Unfit};
-use crate::handlers::setup::build_context::Site;
+use super::upstream_ref::UpstreamRef;
+use crate::engine::{Context, EncodeError, Event, FramingId, Inbound, Initializer, Message};
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Per;
 use crate::stats::{CloseReason, Dropped};
-use crate::upstream::Rehearsal;
+use crate::upstream::DryRun;
 
 /// For `forward`, which is last, and for `mirror`.
-pub fn sending(name: &'static str, outlet: Arc<Outlet>, per: Per, is_last: bool) -> Initializer {
+pub fn sending(
+    name: &'static str,
+    upstream: Arc<UpstreamRef>,
+    per: Per,
+    is_last: bool,
+) -> Initializer {
     Arc::new(move |pipeline| {
-        pipeline.add(name, Reporter::new(name, Some((outlet.clone(), per)), is_last));
+        pipeline.add(name, Reporter::new(name, Some((upstream.clone(), per)), is_last));
     })
 }
 
 /// For a handler that ends a pipeline with no server: the real one, or in a dry run its stand-in.
 pub fn unless_dry<H: Inbound + 'static>(
-    site: &Site<'_>,
+    build: &BuildContext<'_>,
     name: &'static str,
     real: fn() -> H,
 ) -> Initializer {
-    let is_dry_run = site.is_dry_run;
+    let is_dry_run = build.is_dry_run;
     Arc::new(move |pipeline| {
         match is_dry_run {
             true => pipeline.add(name, Reporter::new(name, None, true)),
@@ -34,21 +39,21 @@ pub fn unless_dry<H: Inbound + 'static>(
 
 struct Reporter {
     name: &'static str,
-    outlet: Option<(Arc<Outlet>, Per)>,
-    rehearsal: Option<Rehearsal>,
+    upstream: Option<(Arc<UpstreamRef>, Per)>,
+    dry_run: Option<DryRun>,
     is_last: bool,
     /// With `per = "connection"`, an unfit payload ends the server's connection.
     has_ended: bool,
 }
 
 impl Reporter {
-    fn new(name: &'static str, outlet: Option<(Arc<Outlet>, Per)>, is_last: bool) -> Self {
-        Self { name, outlet, rehearsal: None, is_last, has_ended: false }
+    fn new(name: &'static str, upstream: Option<(Arc<UpstreamRef>, Per)>, is_last: bool) -> Self {
+        Self { name, upstream, dry_run: None, is_last, has_ended: false }
     }
 
-    fn destination(&self, payload: &[u8], framing: FramingId) -> Result<String, Unfit> {
-        match &self.rehearsal {
-            Some(rehearsal) => Ok(rehearsal.servers_for(payload, framing)?.join(",")),
+    fn destination(&self, payload: &[u8], framing: FramingId) -> Result<String, EncodeError> {
+        match &self.dry_run {
+            Some(dry_run) => Ok(dry_run.servers_for(payload, framing)?.join(",")),
             None => Ok(self.name.into()),
         }
     }
@@ -67,7 +72,7 @@ impl Inbound for Reporter {
             }
             let destination = self.destination(payload, framing).unwrap_or_else(|unfit| {
                 ctx.count_dropped(Dropped::Unencodable, 1);
-                self.has_ended = matches!(self.outlet, Some((_, Per::Connection)));
+                self.has_ended = matches!(self.upstream, Some((_, Per::Connection)));
                 format!("dropped ({unfit})")
             });
             let _ = writeln!(report, "{prefix}{destination}\t{}", payload.escape_ascii());
@@ -83,12 +88,12 @@ impl Inbound for Reporter {
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         let id = ctx.id();
-        match (event, &self.outlet) {
-            (Event::Active, Some((outlet, per))) => {
+        match (event, &self.upstream) {
+            (Event::Active, Some((upstream, per))) => {
                 let client = ctx.channel().peer().0.map(|peer| peer.ip());
-                self.rehearsal = Some(Rehearsal::new(
-                    &outlet.pool,
-                    &outlet.inherited,
+                self.dry_run = Some(DryRun::new(
+                    &upstream.pool,
+                    &upstream.inherited,
                     client,
                     *per == Per::Frame,
                 ));

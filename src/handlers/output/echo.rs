@@ -9,7 +9,7 @@ use super::dry_run;
 use crate::document::Report;
 use crate::engine::{Context, Event, Inbound, Initializer, Message};
 use crate::handlers::setup::access_log;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::stats::CloseReason;
@@ -34,8 +34,8 @@ impl Spec for Echo {
         }
     }
 
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
-        dry_run::unless_dry(site, KIND.name, || Echo {})
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+        dry_run::unless_dry(build, KIND.name, || Echo {})
     }
 }
 

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::upstream_ref::Outlet;
+use super::upstream_ref::UpstreamRef;
 use super::{dry_run, frame_forward, relay};
 use crate::document::Report;
 use crate::engine::Initializer;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::delivery;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
@@ -42,12 +42,12 @@ impl Spec for Forward {
         delivery::check(&self.to, self.per, flow, entry, report);
     }
 
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
-        let outlet = Outlet::new(site, &self.to);
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+        let upstream = UpstreamRef::new(build, &self.to);
         match self.per {
-            _ if site.is_dry_run => dry_run::sending(KIND.name, outlet, self.per, true),
-            Per::Connection => relay::prepare(KIND.name, outlet),
-            Per::Frame => frame_forward::prepare(KIND.name, outlet, site.transport),
+            _ if build.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, true),
+            Per::Connection => relay::prepare(KIND.name, upstream),
+            Per::Frame => frame_forward::prepare(KIND.name, upstream, build.transport),
         }
     }
 

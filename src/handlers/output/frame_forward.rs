@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::upstream_ref::Outlet;
+use super::upstream_ref::UpstreamRef;
 use crate::engine::{Backlog, Context, Event, Inbound, Initializer, Message, Pause};
 use crate::handlers::setup::access_log;
 use crate::handlers::setup::build_context::Transport;
@@ -14,15 +14,19 @@ use crate::upstream::send::{self, Room, Seat, WhenFull};
 pub struct Stop;
 
 /// The attribute that names a client's destination, since it has no one server.
-pub struct DealtTo(pub Arc<Pool>);
+pub struct FrameDestination(pub Arc<Pool>);
 
-pub fn prepare(name: &'static str, outlet: Arc<Outlet>, transport: Transport) -> Initializer {
+pub fn prepare(
+    name: &'static str,
+    upstream: Arc<UpstreamRef>,
+    transport: Transport,
+) -> Initializer {
     Arc::new(move |pipeline| {
         let backlog = Backlog::default();
         pipeline.add(
             name,
             Dealing {
-                outlet: outlet.clone(),
+                upstream: upstream.clone(),
                 transport,
                 seat: None,
                 backlog,
@@ -33,7 +37,7 @@ pub fn prepare(name: &'static str, outlet: Arc<Outlet>, transport: Transport) ->
 }
 
 struct Dealing {
-    outlet: Arc<Outlet>,
+    upstream: Arc<UpstreamRef>,
     transport: Transport,
     seat: Option<Seat>,
     /// The rest of the batch that found the queues full. The client is paused while it lasts.
@@ -84,10 +88,12 @@ impl Inbound for Dealing {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         match event {
             Event::Active => {
-                self.seat = Some(self.outlet.seat(ctx).for_originals());
+                self.seat = Some(self.upstream.seat(ctx).for_originals());
                 ctx.channel_mut().widen_reads();
-                ctx.channel_mut().attributes_mut().add(DealtTo(self.outlet.pool.clone()));
-                access_log::open(ctx.event_loop, ctx.id(), Some(&self.outlet.pool.name));
+                ctx.channel_mut()
+                    .attributes_mut()
+                    .add(FrameDestination(self.upstream.pool.clone()));
+                access_log::open(ctx.event_loop, ctx.id(), Some(&self.upstream.pool.name));
                 if send::is_stopping(ctx.event_loop) {
                     self.stop(ctx);
                 }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::upstream_ref::Outlet;
+use super::upstream_ref::UpstreamRef;
 use super::{connection_mirror, dry_run};
 use crate::document::Report;
 use crate::engine::{Backlog, Context, Event, Inbound, Initializer, Message};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::delivery;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
@@ -49,13 +49,13 @@ impl Spec for Mirror {
         flow.note_reader(entry);
     }
 
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
-        let outlet = Outlet::new(site, &self.to);
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+        let upstream = UpstreamRef::new(build, &self.to);
         match self.per {
-            _ if site.is_dry_run => dry_run::sending(KIND.name, outlet, self.per, false),
-            Per::Connection => connection_mirror::prepare(KIND.name, outlet),
+            _ if build.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, false),
+            Per::Connection => connection_mirror::prepare(KIND.name, upstream),
             Per::Frame => Arc::new(move |pipeline| {
-                pipeline.add(KIND.name, FrameMirror { outlet: outlet.clone(), seat: None });
+                pipeline.add(KIND.name, FrameMirror { upstream: upstream.clone(), seat: None });
             }),
         }
     }
@@ -66,7 +66,7 @@ impl Spec for Mirror {
 }
 
 struct FrameMirror {
-    outlet: Arc<Outlet>,
+    upstream: Arc<UpstreamRef>,
     seat: Option<Seat>,
 }
 
@@ -80,7 +80,7 @@ impl Inbound for FrameMirror {
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         match event {
-            Event::Active => self.seat = Some(self.outlet.seat(ctx)),
+            Event::Active => self.seat = Some(self.upstream.seat(ctx)),
             Event::Inactive(_) => {
                 if let Some(seat) = self.seat.take() {
                     seat.leave(ctx.event_loop, &mut Backlog::default());

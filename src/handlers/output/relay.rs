@@ -6,22 +6,22 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::upstream_ref::Outlet;
+use super::upstream_ref::UpstreamRef;
 use crate::engine::{
     Backlog, ChannelId, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
 };
 use crate::handlers::setup::access_log;
 use crate::stats::{CloseReason, Dropped, Stat};
-use crate::upstream::{self, Connection, Pool, Server, Ticket};
+use crate::upstream::{self, ConnectHandle, Connection, Pool, Server};
 
 /// A session cannot be paused, so this much of it is kept while its server is being dialled.
 const EARLY_DATAGRAMS: usize = 256 << 10;
 /// A UDP server never says that it has finished. After the client has, this much silence says it.
 const LAST_REPLY: Duration = Duration::from_secs(2);
 
-pub fn prepare(name: &'static str, outlet: Arc<Outlet>) -> Initializer {
+pub fn prepare(name: &'static str, upstream: Arc<UpstreamRef>) -> Initializer {
     Arc::new(move |pipeline| {
-        pipeline.add(name, ClientSide { outlet: outlet.clone(), early: None });
+        pipeline.add(name, ClientSide { upstream: upstream.clone(), early: None });
     })
 }
 
@@ -29,7 +29,7 @@ pub fn prepare(name: &'static str, outlet: Arc<Outlet>) -> Initializer {
 /// at most what came in the same read as a header.
 #[derive(Default)]
 struct Early {
-    ticket: Cell<Option<Ticket>>,
+    handle: Cell<Option<ConnectHandle>>,
     messages: RefCell<Backlog>,
     has_ended_input: Cell<bool>,
     closed: Cell<Option<CloseReason>>,
@@ -39,7 +39,7 @@ struct Early {
 struct CaughtUp;
 
 struct ClientSide {
-    outlet: Arc<Outlet>,
+    upstream: Arc<UpstreamRef>,
     early: Option<Rc<Early>>,
 }
 
@@ -49,15 +49,15 @@ impl ClientSide {
             ctx.pause(Pause::CONNECTING);
         }
         let early = self.early.insert(Rc::default());
-        let (client, outlet, shared) = (ctx.id(), self.outlet.clone(), early.clone());
+        let (client, upstream, shared) = (ctx.id(), self.upstream.clone(), early.clone());
         ctx.event_loop.mark_relayed(client);
         let listener = move |event_loop: &mut EventLoop, outcome| match outcome {
-            Ok(connection) => connected(event_loop, client, &outlet, shared, &connection),
-            Err(error) => failed(event_loop, client, &outlet.pool, &shared, &error),
+            Ok(connection) => connected(event_loop, client, &upstream, shared, &connection),
+            Err(error) => failed(event_loop, client, &upstream.pool, &shared, &error),
         };
-        early.ticket.set(Some(upstream::connect(
+        early.handle.set(Some(upstream::connect(
             ctx.event_loop,
-            &self.outlet.pool,
+            &self.upstream.pool,
             client,
             listener,
         )));
@@ -100,7 +100,7 @@ impl Inbound for ClientSide {
                 early.closed.set(Some(reason))
             }
             (Event::Inactive(reason), None, Some(early)) => {
-                early.ticket.take().inspect(|ticket| ticket.pass_on_close(ctx.event_loop, reason));
+                early.handle.take().inspect(|handle| handle.pass_on_close(ctx.event_loop, reason));
             }
             _ => {}
         }
@@ -134,7 +134,7 @@ fn pass_on(ctx: &mut Context<'_>, event: Event<'_>, partner: ChannelId, end: Clo
 fn connected(
     event_loop: &mut EventLoop,
     client: ChannelId,
-    outlet: &Outlet,
+    upstream: &UpstreamRef,
     early: Rc<Early>,
     connection: &Connection,
 ) {
@@ -148,10 +148,10 @@ fn connected(
         .server
         .address
         .is_datagram()
-        .then(|| Box::new((outlet.pool.clone(), connection.server.clone())));
+        .then(|| Box::new((upstream.pool.clone(), connection.server.clone())));
     connection.start(
         event_loop,
-        &outlet.inherited,
+        &upstream.inherited,
         "relay",
         ServerSide { early: Some(early), unproven },
     );

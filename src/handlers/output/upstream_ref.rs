@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use crate::engine::Context;
 use crate::handlers::frames::install::install;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Target;
 use crate::upstream::send::Seat;
-use crate::upstream::{Pool, Wire};
+use crate::upstream::{Pool, ServerProtocol};
 
 /// Where a `forward` or `mirror` sends, and the framing that its servers inherit if they have none.
-pub struct Outlet {
+pub struct UpstreamRef {
     pub pool: Arc<Pool>,
-    pub inherited: Wire,
+    pub inherited: ServerProtocol,
 }
 
-impl Outlet {
-    pub fn new(site: &Site<'_>, target: &Target) -> Arc<Self> {
-        let pools = site.pools.expect("only a listener's pipeline holds handlers that send");
-        let codec = site.codec.clone();
-        let inherited = Wire {
+impl UpstreamRef {
+    pub fn new(build: &BuildContext<'_>, target: &Target) -> Arc<Self> {
+        let pools = build.pools.expect("only a listener's pipeline holds handlers that send");
+        let codec = build.codec.clone();
+        let inherited = ServerProtocol {
             encoder: codec.clone().map(|codec| codec as _),
             handlers: Arc::new(move |pipeline, is_datagram| {
                 codec.iter().for_each(|codec| install(codec, pipeline, is_datagram))

@@ -12,7 +12,7 @@ use crate::document::{Node, Report, Span, later};
 use crate::engine::Initializer;
 use crate::handlers::output::forward::{self, Forward};
 use crate::handlers::setup::assembly::prepare_branch;
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
 use crate::handlers::setup::spec::{Entries, Entry, Flow, Spec};
 use crate::handlers::setup::target::{Per, Target};
@@ -157,15 +157,15 @@ impl Spec for Router {
         (flow.is_datagram, flow.has_gaps) = (false, flow.codec.take().is_some() || flow.has_gaps);
     }
 
-    fn prepare(self: Arc<Self>, site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
         let table = Table::new(self.routes.iter().map(|route| {
             let Route { sni, alpn, prefix, client, .. } = route;
             Matchers { sni, alpn, prefix, client }
         }));
         let branches = self.routes.iter().map(|route| {
-            site.routes.push(route.to_string());
-            let branch = prepare_branch(&route.pipeline, site);
-            site.routes.pop();
+            build.routes.push(route.to_string());
+            let branch = prepare_branch(&route.pipeline, build);
+            build.routes.pop();
             branch
         });
         switch::prepare(KIND.name, Routes { table, branches: branches.collect() }, self.timeout)

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 
 use super::access_log;
-use super::build_context::{Lasting, Site, Transport};
+use super::build_context::{BuildContext, ReloadState, Transport};
 use super::spec::Entries;
 use super::target::Per;
 use crate::engine::{Context, Inbound, Initializer, Message};
-use crate::upstream::Wire;
+use crate::upstream::ServerProtocol;
 
 /// A listener's `pipeline`.
-pub fn prepare_listener(entries: &Entries, site: &mut Site<'_>, access_log: bool) -> Initializer {
-    let counts_datagrams = site.is_datagram() && entries.codec().is_none();
-    let handlers = prepare_branch(entries, site);
+pub fn prepare_listener(
+    entries: &Entries,
+    build: &mut BuildContext<'_>,
+    access_log: bool,
+) -> Initializer {
+    let counts_datagrams = build.is_datagram() && entries.codec().is_none();
+    let handlers = prepare_branch(entries, build);
     if !(access_log || counts_datagrams) {
         return handlers;
     }
@@ -34,32 +38,34 @@ pub fn is_one_way(entries: &Entries) -> bool {
 }
 
 /// A listener's `accept_pipeline`.
-pub fn prepare_accept(entries: &Entries, site: &mut Site<'_>) -> Initializer {
-    in_order(prepare_each(entries, site))
+pub fn prepare_accept(entries: &Entries, build: &mut BuildContext<'_>) -> Initializer {
+    in_order(prepare_each(entries, build))
 }
 
 /// An upstream's `pipeline`.
-pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> Wire {
+pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol {
     let transport = if is_datagram { Transport::Datagram } else { Transport::Stream };
-    let handlers =
-        in_order(prepare_each(entries, &mut Site::new(transport, &mut Lasting::default())));
-    Wire {
+    let handlers = in_order(prepare_each(
+        entries,
+        &mut BuildContext::new(transport, &mut ReloadState::default()),
+    ));
+    ServerProtocol {
         encoder: entries.codec().map(|codec| codec as _),
         handlers: Arc::new(move |pipeline, _| handlers(pipeline)),
     }
 }
 
-/// The rest of a client's pipeline: all of it, or a route's. The site is left as it was.
-pub fn prepare_branch(entries: &Entries, site: &mut Site<'_>) -> Initializer {
-    let codec = site.codec.clone();
-    let mut steps = prepare_each(entries, site);
-    site.codec = codec;
-    steps.push(site.finishing.clone());
+/// The rest of a client's pipeline: all of it, or a route's. The build is left as it was.
+pub fn prepare_branch(entries: &Entries, build: &mut BuildContext<'_>) -> Initializer {
+    let codec = build.codec.clone();
+    let mut steps = prepare_each(entries, build);
+    build.codec = codec;
+    steps.push(build.finishing.clone());
     in_order(steps)
 }
 
-fn prepare_each(entries: &Entries, site: &mut Site<'_>) -> Vec<Initializer> {
-    entries.iter().map(|entry| entry.spec.clone().prepare(site)).collect()
+fn prepare_each(entries: &Entries, build: &mut BuildContext<'_>) -> Vec<Initializer> {
+    entries.iter().map(|entry| entry.spec.clone().prepare(build)).collect()
 }
 
 fn in_order(steps: Vec<Initializer>) -> Initializer {

@@ -20,7 +20,7 @@ pub enum Transport {
 /// State that handlers keep across reloads, such as the counts of a limit. The nth request for a
 /// type on a route gets what the nth on that route got last time.
 #[derive(Default)]
-pub struct Lasting {
+pub struct ReloadState {
     values: HashMap<(Kept, usize), Arc<dyn Any + Send + Sync>>,
     asked: HashMap<Kept, usize>,
 }
@@ -30,7 +30,7 @@ type Kept = (TypeId, Vec<String>);
 type PoolFinder<'a> = &'a dyn Fn(&Target) -> Arc<Pool>;
 
 /// One pipeline of one listener or upstream, on one transport.
-pub struct Site<'a> {
+pub struct BuildContext<'a> {
     /// The matchers of the routes that lead to the handler being prepared.
     pub routes: Vec<String>,
     pub transport: Transport,
@@ -40,11 +40,11 @@ pub struct Site<'a> {
     /// Runs on each client's pipeline once that is complete.
     pub finishing: Initializer,
     pub pools: Option<PoolFinder<'a>>,
-    lasting: &'a mut Lasting,
+    lasting: &'a mut ReloadState,
 }
 
-impl<'a> Site<'a> {
-    pub fn new(transport: Transport, lasting: &'a mut Lasting) -> Self {
+impl<'a> BuildContext<'a> {
+    pub fn new(transport: Transport, lasting: &'a mut ReloadState) -> Self {
         lasting.asked.clear();
         lasting.values.retain(|_, value| Arc::strong_count(value) > 1);
         Self {

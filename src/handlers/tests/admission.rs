@@ -61,7 +61,7 @@ fn per_ip_counts_open_connections_of_each_address() {
 
 #[test]
 fn counts_outlive_a_change_of_the_limit() {
-    let mut lasting = Lasting::default();
+    let mut lasting = ReloadState::default();
     let mut limit = |most| {
         prepare(
             &format!(r#"[{{ type = "limit", per_ip = {most} }}]"#),
@@ -105,8 +105,10 @@ fn an_accept_pipeline_decides_before_a_channel_exists_and_its_permit_lasts_as_th
     let accept = entries(
         r#"["logging", { type = "ip_filter", allow = "127.0.0.1" }, { type = "limit", per_ip = 1 }]"#,
     );
-    let parent =
-        prepare_accept(&accept, &mut Site::new(Transport::Stream, &mut Lasting::default()));
+    let parent = prepare_accept(
+        &accept,
+        &mut BuildContext::new(Transport::Stream, &mut ReloadState::default()),
+    );
     let mut event_loop = EventLoop::new("test".into(), Arc::default()).unwrap();
     let (workers, group) = (
         EventLoopGroup::of(vec![event_loop.handle().clone()]),

@@ -14,7 +14,9 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::{Entries, KINDS, Lasting, PipelineReader, Place, Site, Transport, prepare_listener};
+use super::{
+    BuildContext, Entries, KINDS, PipelineReader, Place, ReloadState, Transport, prepare_listener,
+};
 use crate::document::{Document, Report};
 use crate::engine::{
     Addresses, Context, EmbeddedChannel, Event, Inbound, Initializer, Message, Pipeline,
@@ -33,12 +35,12 @@ fn entries(pipeline: &str) -> Entries {
     entries
 }
 
-fn prepare(pipeline: &str, transport: Transport, lasting: &mut Lasting) -> Initializer {
-    prepare_listener(&entries(pipeline), &mut Site::new(transport, lasting), false)
+fn prepare(pipeline: &str, transport: Transport, lasting: &mut ReloadState) -> Initializer {
+    prepare_listener(&entries(pipeline), &mut BuildContext::new(transport, lasting), false)
 }
 
 fn handlers(pipeline: &str) -> Initializer {
-    prepare(pipeline, Transport::Stream, &mut Lasting::default())
+    prepare(pipeline, Transport::Stream, &mut ReloadState::default())
 }
 
 fn stream(pipeline: &str) -> EmbeddedChannel {
@@ -46,7 +48,7 @@ fn stream(pipeline: &str) -> EmbeddedChannel {
 }
 
 fn session(pipeline: &str) -> EmbeddedChannel {
-    let handlers = prepare(pipeline, Transport::Datagram, &mut Lasting::default());
+    let handlers = prepare(pipeline, Transport::Datagram, &mut ReloadState::default());
     EmbeddedChannel::datagram(|empty| handlers(empty))
 }
 

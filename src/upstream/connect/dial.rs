@@ -13,15 +13,15 @@ use super::tunnel;
 use crate::engine::{Bootstrap, ChannelId, Edit, EventLoop, Message, Pipeline, Remote};
 use crate::stats::CloseReason;
 use crate::upstream::pool::Pool;
-use crate::upstream::server_list::Roster;
+use crate::upstream::server_list::ServerList;
 use crate::values::{Address, Endpoint, Host};
 
 /// Nothing announces a first DNS answer, a free descriptor or room in a Unix backlog, so look again.
 const LOOK_AGAIN: Duration = Duration::from_millis(20);
 
-/// Cancels a connect, at whatever stage it is. Its listener is then not called.
+/// Cancels a connect, at whatever stage it is. Its callback is then not called.
 #[derive(Clone, Default)]
-pub struct Ticket(Rc<Progress>);
+pub struct ConnectHandle(Rc<Progress>);
 
 #[derive(Default)]
 struct Progress {
@@ -31,7 +31,7 @@ struct Progress {
     shortage: Cell<Option<i32>>,
 }
 
-impl Ticket {
+impl ConnectHandle {
     pub fn cancel(&self, event_loop: &mut EventLoop) {
         self.end(event_loop, CloseReason::Finished);
     }
@@ -82,47 +82,47 @@ pub fn is_shortage(error: &io::Error) -> bool {
 
 pub struct Dial {
     pub pool: Arc<Pool>,
-    pub roster: Arc<Roster>,
+    pub server_list: Arc<ServerList>,
     pub member: usize,
     /// In place of the member's own, for a connection that should not count as the server's.
     pub bootstrap: Option<Bootstrap>,
     /// `None` for a connection that is the daemon's own.
     pub client: Option<Client>,
-    pub ticket: Ticket,
+    pub handle: ConnectHandle,
 }
 
-type Listener = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
+type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
 
 struct Dialling {
     dial: Dial,
     started: Instant,
     /// Which of a host name's addresses is being tried.
     position: usize,
-    listener: Listener,
+    callback: Callback,
 }
 
 impl Dial {
-    /// `listener` is called later, with no handler on the stack.
+    /// `callback` is called later, with no handler on the stack.
     pub fn start(
         self,
         event_loop: &mut EventLoop,
-        listener: impl FnOnce(&mut EventLoop, io::Result<Dialled>) + 'static,
+        callback: impl FnOnce(&mut EventLoop, io::Result<Dialled>) + 'static,
     ) {
         Box::new(Dialling {
             dial: self,
             started: event_loop.now(),
             position: 0,
-            listener: Box::new(listener),
+            callback: Box::new(callback),
         })
         .attempt(event_loop, None);
     }
 
     fn address(&self) -> &Address {
-        &self.roster.members[self.member].server.address
+        &self.server_list.members[self.member].server.address
     }
 
     fn endpoint(&self) -> Option<&Endpoint> {
-        self.roster.options.via.as_ref().or(self.address().endpoint())
+        self.server_list.options.via.as_ref().or(self.address().endpoint())
     }
 
     /// `None` when the addresses have run out.
@@ -151,8 +151,8 @@ impl Dial {
         let ip = match endpoint.host {
             Host::Ip(ip) => (position == 0).then_some(ip)?,
             _ => {
-                let addresses = self.roster.name_of(endpoint)?.addresses();
-                let server = &self.roster.members[self.member].server;
+                let addresses = self.server_list.name_of(endpoint)?.addresses();
+                let server = &self.server_list.members[self.member].server;
                 let index = (position < addresses.len())
                     .then(|| (server.first_address.load(Relaxed) + position) % addresses.len())?;
                 if server.address.is_datagram() {
@@ -167,12 +167,15 @@ impl Dial {
 
 impl Dialling {
     fn attempt(self: Box<Self>, event_loop: &mut EventLoop, last_error: Option<io::Error>) {
-        if self.dial.ticket.is_cancelled() {
+        if self.dial.handle.is_cancelled() {
             return;
         }
         // Asked before the addresses are, or an answer could slip in between.
-        let name =
-            self.dial.endpoint().and_then(|endpoint| self.dial.roster.name_of(endpoint)).cloned();
+        let name = self
+            .dial
+            .endpoint()
+            .and_then(|endpoint| self.dial.server_list.name_of(endpoint))
+            .cloned();
         let was_resolving = name.as_ref().is_some_and(|name| name.is_resolving());
         let remote = match self.dial.remote(self.position) {
             Some(Ok(remote)) => remote,
@@ -189,30 +192,30 @@ impl Dialling {
                 };
             }
         };
-        let (roster, ticket) = (self.dial.roster.clone(), self.dial.ticket.clone());
+        let (server_list, handle) = (self.dial.server_list.clone(), self.dial.handle.clone());
         let own = self.dial.bootstrap.clone();
-        let bootstrap = own.as_ref().unwrap_or(&roster.members[self.dial.member].bootstrap);
-        ticket.0.channel.set(bootstrap.connect(event_loop, &remote, |event_loop, outcome| {
+        let bootstrap = own.as_ref().unwrap_or(&server_list.members[self.dial.member].bootstrap);
+        handle.0.channel.set(bootstrap.connect(event_loop, &remote, |event_loop, outcome| {
             self.connected(event_loop, outcome)
         }));
     }
 
     fn connected(mut self: Box<Self>, event_loop: &mut EventLoop, outcome: io::Result<ChannelId>) {
         let shortage = outcome.as_ref().err().filter(|error| is_shortage(error));
-        self.dial.ticket.0.shortage.set(shortage.and_then(io::Error::raw_os_error));
-        let roster = self.dial.roster.clone();
-        let target = roster.members[self.dial.member]
+        self.dial.handle.0.shortage.set(shortage.and_then(io::Error::raw_os_error));
+        let server_list = self.dial.server_list.clone();
+        let target = server_list.members[self.dial.member]
             .server
             .address
             .endpoint()
-            .filter(|_| roster.options.via.is_some());
+            .filter(|_| server_list.options.via.is_some());
         match (outcome, target) {
             (Ok(id), Some(target)) => {
-                let listener =
+                let callback =
                     |event_loop: &mut EventLoop, outcome| self.finish(event_loop, outcome, true);
                 event_loop.start(
                     id,
-                    tunnel::pipeline(target, roster.options.connect_timeout.0, listener),
+                    tunnel::pipeline(target, server_list.options.connect_timeout.0, callback),
                 );
             }
             (Ok(id), None) => self.finish(event_loop, Ok(id), false),
@@ -240,7 +243,7 @@ impl Dialling {
 
     /// Tries the same thing again shortly, or fails with `error` at the connect timeout.
     fn wait(self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {
-        let timeout = self.dial.roster.options.connect_timeout.0;
+        let timeout = self.dial.server_list.options.connect_timeout.0;
         if timeout.is_some_and(|timeout| event_loop.now() >= self.started + timeout) {
             return self.fail(event_loop, error);
         }
@@ -257,11 +260,11 @@ impl Dialling {
         outcome: io::Result<ChannelId>,
         is_tunnelled: bool,
     ) {
-        if self.dial.ticket.is_cancelled() {
+        if self.dial.handle.is_cancelled() {
             return;
         }
-        self.dial.ticket.0.channel.set(None);
-        if let (&Ok(id), Some(version)) = (&outcome, self.dial.roster.options.send_proxy) {
+        self.dial.handle.0.channel.set(None);
+        if let (&Ok(id), Some(version)) = (&outcome, self.dial.server_list.options.send_proxy) {
             let header = match self.dial.client {
                 Some(client) => proxy_header::for_client(version, client),
                 None => {
@@ -273,6 +276,6 @@ impl Dialling {
             event_loop.write_at_head(id, Message::Bytes(&header));
             event_loop.flush(id);
         }
-        (self.listener)(event_loop, outcome.map(|id| Dialled { id, is_tunnelled }));
+        (self.callback)(event_loop, outcome.map(|id| Dialled { id, is_tunnelled }));
     }
 }

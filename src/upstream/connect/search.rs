@@ -4,20 +4,20 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::dial::{Dial, Dialled, Ticket, is_shortage};
+use super::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use super::proxy_header::Client;
 use crate::engine::{Addresses, ChannelId, EventLoop, Inbound, Pipeline};
 use crate::stats::CloseReason;
-use crate::upstream::hashing::{Slot, client_slot, elect};
+use crate::upstream::hashing::{Slot, client_slot, slot_owner};
 use crate::upstream::options::{Balance, OnDown};
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
-use crate::upstream::server_list::{Roster, View, Wire};
+use crate::upstream::server_list::{HealthSnapshot, ServerList, ServerProtocol};
 
 /// A connection to the server that was chosen. It has no handlers until it is started.
 pub struct Connection {
     pub server: Arc<Server>,
-    roster: Arc<Roster>,
+    server_list: Arc<ServerList>,
     dialled: Dialled,
 }
 
@@ -27,9 +27,9 @@ impl Connection {
     }
 
     /// The upstream's own handlers, or else the inherited ones.
-    pub fn pipeline(&self, inherited: &Wire) -> Pipeline {
+    pub fn pipeline(&self, inherited: &ServerProtocol) -> Pipeline {
         let mut pipeline = Pipeline::default();
-        (self.roster.wire.as_ref().unwrap_or(inherited).handlers)(
+        (self.server_list.protocol.as_ref().unwrap_or(inherited).handlers)(
             &mut pipeline,
             self.server.address.is_datagram(),
         );
@@ -40,7 +40,7 @@ impl Connection {
     pub fn start(
         &self,
         event_loop: &mut EventLoop,
-        inherited: &Wire,
+        inherited: &ServerProtocol,
         name: &'static str,
         tail: impl Inbound + 'static,
     ) {
@@ -54,27 +54,27 @@ impl Connection {
     }
 }
 
-type Listener = Box<dyn FnOnce(&mut EventLoop, io::Result<Connection>)>;
+type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Connection>)>;
 
 struct Search {
     pool: Arc<Pool>,
     client: Client,
     /// Sorted by address in memory.
     tried: Vec<Arc<Server>>,
-    ticket: Ticket,
-    listener: Listener,
+    handle: ConnectHandle,
+    callback: Callback,
 }
 
-/// Connects on behalf of the channel `client`. `listener` is called later, with no handler on the stack.
+/// Connects on behalf of the channel `client`. `callback` is called later, with no handler on the stack.
 pub fn connect(
     event_loop: &mut EventLoop,
     pool: &Arc<Pool>,
     client: ChannelId,
-    listener: impl FnOnce(&mut EventLoop, io::Result<Connection>) + 'static,
-) -> Ticket {
-    let ticket = Ticket::default();
-    let Some(channel) = event_loop.channel(client) else { return ticket };
-    let options = &pool.view.load().roster.options;
+    callback: impl FnOnce(&mut EventLoop, io::Result<Connection>) + 'static,
+) -> ConnectHandle {
+    let handle = ConnectHandle::default();
+    let Some(channel) = event_loop.channel(client) else { return handle };
+    let options = &pool.snapshot.load().server_list.options;
     // The local address costs a system call, so it is looked up only for servers that will be told.
     let is_told = options.send_proxy.is_some()
         || options.servers.iter().any(|server| server.address.is_local());
@@ -87,46 +87,46 @@ pub fn connect(
         pool: pool.clone(),
         client: Client { addresses, is_datagram: channel.is_datagram() },
         tried: Vec::new(),
-        ticket: ticket.clone(),
-        listener: Box::new(listener),
+        handle: handle.clone(),
+        callback: Box::new(callback),
     };
     Box::new(search).try_next(event_loop, io::ErrorKind::NotConnected.into());
-    ticket
+    handle
 }
 
 impl Search {
     fn try_next(self: Box<Self>, event_loop: &mut EventLoop, last_error: io::Error) {
-        let view = self.pool.view.load();
+        let snapshot = self.pool.snapshot.load();
         let slot = || client_slot(self.client.addresses.peer.map(|peer| peer.ip()));
-        let Some(member) = choose(&self.pool, &view, &self.tried, slot) else {
-            return event_loop.defer(|event_loop| (self.listener)(event_loop, Err(last_error)));
+        let Some(member) = choose(&self.pool, &snapshot, &self.tried, slot) else {
+            return event_loop.defer(|event_loop| (self.callback)(event_loop, Err(last_error)));
         };
-        let roster = view.roster.clone();
-        let (pool, ticket, client) = (self.pool.clone(), self.ticket.clone(), Some(self.client));
-        Dial { pool, roster: roster.clone(), member, bootstrap: None, client, ticket }
+        let server_list = snapshot.server_list.clone();
+        let (pool, handle, client) = (self.pool.clone(), self.handle.clone(), Some(self.client));
+        Dial { pool, server_list: server_list.clone(), member, bootstrap: None, client, handle }
             .start(event_loop, move |event_loop, outcome| {
-                self.dialled(event_loop, roster, member, outcome)
+                self.dialled(event_loop, server_list, member, outcome)
             });
     }
 
     fn dialled(
         mut self: Box<Self>,
         event_loop: &mut EventLoop,
-        roster: Arc<Roster>,
+        server_list: Arc<ServerList>,
         member: usize,
         outcome: io::Result<Dialled>,
     ) {
-        let server = roster.members[member].server.clone();
-        let closes = roster.options.on_down == OnDown::Close;
+        let server = server_list.members[member].server.clone();
+        let closes = server_list.options.on_down == OnDown::Close;
         if outcome.is_ok() {
             self.pool.note_connected(&server);
             if closes {
-                self.pool.follow_last_resort(&roster.members[member]);
+                self.pool.follow_last_resort(&server_list.members[member]);
             }
         }
         // Traffic has moved during the connect, closing this server's connections. That is not its
         // failure, and those that serve now may have been tried when they were still away.
-        if closes && self.pool.view.load().passes_over(&server) {
+        if closes && self.pool.snapshot.load().passes_over(&server) {
             if let Ok(dialled) = outcome {
                 event_loop.close(dialled.id, CloseReason::ServerDown);
             }
@@ -135,9 +135,12 @@ impl Search {
         }
         let error = match outcome {
             Ok(dialled) => {
-                return (self.listener)(event_loop, Ok(Connection { server, roster, dialled }));
+                return (self.callback)(
+                    event_loop,
+                    Ok(Connection { server, server_list, dialled }),
+                );
             }
-            Err(error) if is_shortage(&error) => return (self.listener)(event_loop, Err(error)),
+            Err(error) if is_shortage(&error) => return (self.callback)(event_loop, Err(error)),
             Err(error) => {
                 self.pool.note_failure(event_loop, &server, &error);
                 error
@@ -153,33 +156,36 @@ impl Search {
 /// The member that a connection goes to next.
 pub fn choose(
     pool: &Pool,
-    view: &View,
+    snapshot: &HealthSnapshot,
     tried: &[Arc<Server>],
     slot: impl FnOnce() -> Slot,
 ) -> Option<usize> {
-    let members = &view.roster.members;
+    let members = &snapshot.server_list.members;
     let is_untried = |&index: &usize| {
         tried.binary_search_by_key(&Arc::as_ptr(&members[index].server), Arc::as_ptr).is_err()
     };
-    if view.is_all_down() {
+    if snapshot.is_all_down() {
         // A client still gets a try, first of the servers that served last.
         return (0..members.len())
             .filter(is_untried)
-            .min_by_key(|&index| members[index].backup != view.on_backups);
+            .min_by_key(|&index| members[index].backup != snapshot.on_backups);
     }
     let serving = |start: usize| {
         (start..members.len())
             .chain(0..start)
-            .filter(|&index| view.serves[index])
+            .filter(|&index| snapshot.serves[index])
             .filter(is_untried)
     };
     // A retry takes no turn, or it would shift the shares of those that work.
-    let turn = || pool.turn.fetch_add(usize::from(tried.is_empty()), Relaxed) % view.schedule.len();
-    match view.roster.options.balance {
-        Balance::Hash => elect(slot(), serving(0).map(|index| (index, members[index].contender))),
-        Balance::LeastConnections => serving(view.schedule[turn()]).min_by_key(|&index| {
+    let turn =
+        || pool.turn.fetch_add(usize::from(tried.is_empty()), Relaxed) % snapshot.schedule.len();
+    match snapshot.server_list.options.balance {
+        Balance::Hash => {
+            slot_owner(slot(), serving(0).map(|index| (index, members[index].hash_node)))
+        }
+        Balance::LeastConnections => serving(snapshot.schedule[turn()]).min_by_key(|&index| {
             ((members[index].server.group.size() as u64) << 20) / u64::from(members[index].weight)
         }),
-        Balance::RoundRobin | Balance::All => serving(view.schedule[turn()]).next(),
+        Balance::RoundRobin | Balance::All => serving(snapshot.schedule[turn()]).next(),
     }
 }

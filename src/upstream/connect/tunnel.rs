@@ -11,41 +11,41 @@ pub const NAME: &str = "tunnel";
 
 const LONGEST_RESPONSE: usize = 16 << 10;
 
-type Listener = Box<dyn FnOnce(&mut EventLoop, io::Result<ChannelId>)>;
+type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<ChannelId>)>;
 
 struct Tunnel {
     request: String,
     timeout: Option<Duration>,
     /// The response so far; once that is complete, the server's first bytes.
     input: Vec<u8>,
-    listener: Option<Listener>,
+    callback: Option<Callback>,
 }
 
 /// Asks for a tunnel to `target`. After a success, replace the handler [`NAME`] with the real ones.
 pub fn pipeline(
     target: &Endpoint,
     timeout: Option<Duration>,
-    listener: impl FnOnce(&mut EventLoop, io::Result<ChannelId>) + 'static,
+    callback: impl FnOnce(&mut EventLoop, io::Result<ChannelId>) + 'static,
 ) -> Pipeline {
     let request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n\r\n");
     let mut pipeline = Pipeline::default();
     pipeline.add(
         NAME,
-        Tunnel { request, timeout, input: Vec::new(), listener: Some(Box::new(listener)) },
+        Tunnel { request, timeout, input: Vec::new(), callback: Some(Box::new(callback)) },
     );
     pipeline
 }
 
 impl Tunnel {
     fn finish(&mut self, ctx: &mut Context<'_>, outcome: Result<(), String>) {
-        let Some(listener) = self.listener.take() else { return };
+        let Some(callback) = self.callback.take() else { return };
         if outcome.is_err() {
             ctx.close(CloseReason::ConnectFailed);
         }
         let outcome = outcome
             .map(|()| ctx.id())
             .map_err(|what| io::Error::other(format!("the proxy {what}")));
-        ctx.event_loop.defer(|event_loop| listener(event_loop, outcome));
+        ctx.event_loop.defer(|event_loop| callback(event_loop, outcome));
     }
 
     /// `None` until the final response is complete.
@@ -79,7 +79,7 @@ impl Inbound for Tunnel {
         let Message::Bytes(bytes) = message else { return };
         self.input.extend_from_slice(bytes);
         // What follows the response is the server's, whatever it looks like.
-        if let Some(outcome) = self.listener.is_some().then(|| self.parse()).flatten() {
+        if let Some(outcome) = self.callback.is_some().then(|| self.parse()).flatten() {
             self.finish(ctx, outcome);
         }
     }

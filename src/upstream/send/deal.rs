@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use super::link::Link;
 use super::queue::{FRAME_OVERHEAD, Segment};
 use super::table::Table;
-use crate::engine::{EventLoop, Frames, FramingId, MAX_DATAGRAM, Span, Unfit};
+use crate::engine::{EncodeError, EventLoop, Frames, FramingId, MAX_DATAGRAM, Span};
 use crate::stats::{Dropped, Stat};
-use crate::upstream::hashing::{SLOTS, Slot, elect};
+use crate::upstream::hashing::{SLOTS, Slot, slot_owner};
 use crate::upstream::key::Key;
 use crate::upstream::options::Balance;
 
@@ -139,8 +139,8 @@ impl Table {
         when_full: WhenFull,
         tally: &mut Tally,
     ) -> usize {
-        let view = self.view.clone();
-        let options = &view.roster.options;
+        let snapshot = self.snapshot.clone();
+        let options = &snapshot.server_list.options;
         let queue = match (when_full, options.balance) {
             _ if event_loop.is_over_budget() => 0,
             // Set aside, frames that only one server may take would hold up those of all the others.
@@ -269,12 +269,12 @@ impl Table {
         frames: Frames<'a>,
         span: &Span,
         out: &'a mut Vec<u8>,
-    ) -> Result<(&'a [u8], Span), Unfit> {
+    ) -> Result<(&'a [u8], Span), EncodeError> {
         let options = self.options();
         let bare = (frames.data, Span::bare(span.payload()));
         let largest = options.datagram_for(span.payload().len())?;
         let Some(encoder) = &self.encoder else {
-            return largest.map(|_| bare).ok_or(Unfit("the upstream no longer has a framer"));
+            return largest.map(|_| bare).ok_or(EncodeError("the upstream no longer has a framer"));
         };
         out.clear();
         let frame = if encoder.id() == frames.framing {
@@ -326,8 +326,8 @@ impl Table {
         }
         let owner = &mut self.owners[usize::from(slot)];
         if *owner == UNKNOWN {
-            let contender = |&index: &usize| (index as u32, self.links[index].member.contender);
-            *owner = elect(slot, self.targets.iter().map(contender))?;
+            let hash_node = |&index: &usize| (index as u32, self.links[index].member.hash_node);
+            *owner = slot_owner(slot, self.targets.iter().map(hash_node))?;
         }
         Some(&mut self.links[*owner as usize]).filter(|link| link.has_room(size))
     }

@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::table::{Dealer, Table};
 use crate::engine::{EventLoop, FramingId};
 use crate::upstream::pool::Pool;
-use crate::upstream::server_list::Wire;
+use crate::upstream::server_list::ServerProtocol;
 
 type DealerKey = (*const Pool, Option<FramingId>);
 
@@ -26,7 +26,7 @@ impl Dealers {
         event_loop.local::<Self>().all.borrow().values().cloned().collect()
     }
 
-    pub fn key(pool: &Arc<Pool>, inherited: &Wire) -> DealerKey {
+    pub fn key(pool: &Arc<Pool>, inherited: &ServerProtocol) -> DealerKey {
         (Arc::as_ptr(pool), inherited.encoder.as_ref().map(|encoder| encoder.id()))
     }
 

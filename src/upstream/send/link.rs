@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::queue::{Queue, Segment};
 use crate::engine::{ChannelId, EventLoop, Frames, FramingId, Message, Span};
 use crate::stats::Stat;
-use crate::upstream::connect::dial::Ticket;
+use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::health::FIRST_BACKOFF;
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::Member;
@@ -16,7 +16,7 @@ pub type LinkId = u64;
 
 pub enum Phase {
     DialDue,
-    Dialling(Ticket),
+    Dialling(ConnectHandle),
     Up { channel: ChannelId, since: Instant },
     BackingOff,
 }

@@ -10,7 +10,7 @@ use crate::engine::{Backlog, Channel, ChannelId, EventLoop, Frames};
 use crate::stats::{Dropped, Stat};
 use crate::upstream::hashing::{Slot, client_slot};
 use crate::upstream::pool::{Pool, Watcher};
-use crate::upstream::server_list::Wire;
+use crate::upstream::server_list::ServerProtocol;
 
 /// One client's use of a dealer.
 pub struct Seat {
@@ -23,7 +23,7 @@ impl Seat {
     pub fn take(
         event_loop: &mut EventLoop,
         pool: &Arc<Pool>,
-        inherited: &Wire,
+        inherited: &ServerProtocol,
         client: ChannelId,
     ) -> Self {
         event_loop.local::<Watcher>().0.set(Some(pool_changed));

@@ -13,7 +13,7 @@ use crate::stats::Dropped;
 use crate::upstream::balance::schedule;
 use crate::upstream::options::{Balance, Unavailable, UpstreamOptions};
 use crate::upstream::pool::Pool;
-use crate::upstream::server_list::{Roster, View, Wire};
+use crate::upstream::server_list::{HealthSnapshot, ServerList, ServerProtocol};
 
 /// The user event that tells a waiting client to deal again.
 pub struct Room;
@@ -26,11 +26,11 @@ pub struct Dealer {
 
 pub(super) struct Table {
     pub pool: Arc<Pool>,
-    pub view: Arc<View>,
-    pub inherited: Wire,
+    pub snapshot: Arc<HealthSnapshot>,
+    pub inherited: ServerProtocol,
     /// `None` toward UDP servers that get bare payloads.
     pub encoder: Option<Arc<dyn Encoder>>,
-    /// One for each member of the view, in its order.
+    /// One for each member of the snapshot, in its order.
     pub links: Vec<Link>,
     /// Links to former members, which only finish what they were writing.
     pub leaving: Vec<Link>,
@@ -64,10 +64,10 @@ pub(super) struct Table {
 }
 
 impl Dealer {
-    pub(super) fn new(pool: &Arc<Pool>, inherited: &Wire) -> Rc<Self> {
+    pub(super) fn new(pool: &Arc<Pool>, inherited: &ServerProtocol) -> Rc<Self> {
         let table = Table {
             pool: pool.clone(),
-            view: pool.view.load_full(),
+            snapshot: pool.snapshot.load_full(),
             inherited: inherited.clone(),
             encoder: None,
             links: Vec::new(),
@@ -102,9 +102,9 @@ impl Dealer {
     }
 }
 
-/// Whether a connection made under one roster is as good as one made under the other.
-fn speaks_alike(before: &Roster, after: &Roster) -> bool {
-    let same_wire = match (&before.wire, &after.wire) {
+/// Whether a connection made under one server_list is as good as one made under the other.
+fn speaks_alike(before: &ServerList, after: &ServerList) -> bool {
+    let same_wire = match (&before.protocol, &after.protocol) {
         (Some(before), Some(after)) => Arc::ptr_eq(&before.handlers, &after.handlers),
         (before, after) => before.is_none() && after.is_none(),
     };
@@ -117,11 +117,11 @@ fn speaks_alike(before: &Roster, after: &Roster) -> bool {
 impl Table {
     #[inline]
     pub fn options(&self) -> &UpstreamOptions {
-        &self.view.roster.options
+        &self.snapshot.server_list.options
     }
 
-    pub fn wire(&self) -> &Wire {
-        self.view.roster.wire.as_ref().unwrap_or(&self.inherited)
+    pub fn wire(&self) -> &ServerProtocol {
+        self.snapshot.server_list.protocol.as_ref().unwrap_or(&self.inherited)
     }
 
     /// The framing of what the links hold.
@@ -137,26 +137,27 @@ impl Table {
     /// Catches up with the pool, and with links that were lost or regained.
     #[inline]
     pub fn review(&mut self, event_loop: &mut EventLoop) {
-        let view = self.pool.view.load();
-        if !self.is_finished && (self.needs_review || !Arc::ptr_eq(&view, &self.view)) {
-            let before = std::mem::replace(&mut self.view, Arc::clone(&view));
-            if self.links.is_empty() || !Arc::ptr_eq(&before.roster, &view.roster) {
-                self.follow_roster(event_loop, &before.roster);
+        let snapshot = self.pool.snapshot.load();
+        if !self.is_finished && (self.needs_review || !Arc::ptr_eq(&snapshot, &self.snapshot)) {
+            let before = std::mem::replace(&mut self.snapshot, Arc::clone(&snapshot));
+            if self.links.is_empty() || !Arc::ptr_eq(&before.server_list, &snapshot.server_list) {
+                self.follow_roster(event_loop, &before.server_list);
             }
             self.choose_targets(event_loop);
         }
     }
 
-    fn follow_roster(&mut self, event_loop: &mut EventLoop, before: &Roster) {
-        let roster = self.view.roster.clone();
-        let is_bare = roster.options.is_datagram() && roster.options.max_datagram.is_none();
+    fn follow_roster(&mut self, event_loop: &mut EventLoop, before: &ServerList) {
+        let server_list = self.snapshot.server_list.clone();
+        let is_bare =
+            server_list.options.is_datagram() && server_list.options.max_datagram.is_none();
         self.encoder = self.wire().encoder.clone().filter(|_| !is_bare);
         let mut old: HashMap<_, _> =
             self.links.drain(..).map(|link| (Arc::as_ptr(&link.member.server), link)).collect();
         let renewals = self.pool.renewals.load(Relaxed);
         let may_stay = std::mem::replace(&mut self.renewals, renewals) == renewals
-            && speaks_alike(before, &roster);
-        for member in &roster.members {
+            && speaks_alike(before, &server_list);
+        for member in &server_list.members {
             let kept = may_stay.then(|| old.remove(&Arc::as_ptr(&member.server))).flatten();
             self.next_link += 1;
             let mut link = kept.unwrap_or_else(|| {
@@ -166,7 +167,7 @@ impl Table {
             // A new connection to the same server takes over the queue, which keeps its order.
             if let Some(replaced) = old.get_mut(&Arc::as_ptr(&member.server))
                 && replaced.queue.open.framing == self.framing()
-                && before.options.max_datagram == roster.options.max_datagram
+                && before.options.max_datagram == server_list.options.max_datagram
             {
                 std::mem::swap(&mut link.queue, &mut replaced.queue);
             }
@@ -180,18 +181,19 @@ impl Table {
     }
 
     fn choose_targets(&mut self, event_loop: &mut EventLoop) {
-        let view = self.view.clone();
-        let options = &view.roster.options;
-        for (link, &serves) in self.links.iter_mut().zip(&view.serves) {
+        let snapshot = self.snapshot.clone();
+        let options = &snapshot.server_list.options;
+        for (link, &serves) in self.links.iter_mut().zip(&snapshot.serves) {
             // Others' failed connects do not make a connection that works here useless.
             let works_regardless =
-                view.is_all_down() && options.health.is_none() && link.channel().is_some();
+                snapshot.is_all_down() && options.health.is_none() && link.channel().is_some();
             link.serves = (serves || works_regardless) && !link.is_lost;
         }
         let keeps_queues =
             options.balance == Balance::All || options.unavailable == Unavailable::Queue;
-        let is_target =
-            |link: &Link| link.serves || (keeps_queues && link.member.backup == view.on_backups);
+        let is_target = |link: &Link| {
+            link.serves || (keeps_queues && link.member.backup == snapshot.on_backups)
+        };
         let targets: Vec<usize> =
             (0..self.links.len()).filter(|&index| is_target(&self.links[index])).collect();
         if targets != self.targets {

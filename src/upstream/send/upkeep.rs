@@ -11,7 +11,7 @@ use super::standing;
 use super::table::{Dealer, Room, Table};
 use crate::engine::{EventLoop, Pipeline, TurnEnd};
 use crate::stats::{CloseReason, Dropped};
-use crate::upstream::connect::dial::{Dial, Dialled, Ticket, is_shortage};
+use crate::upstream::connect::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use crate::upstream::health::{FIRST_BACKOFF, LONGEST_BACKOFF};
 
 /// How long a former member has to take the rest of what it was being written.
@@ -99,15 +99,15 @@ impl Dealer {
     }
 
     fn dial(self: &Rc<Self>, event_loop: &mut EventLoop, table: &mut Table, member: usize) {
-        let (dealer, ticket, id) = (self.clone(), Ticket::default(), table.links[member].id);
-        table.links[member].phase = Phase::Dialling(ticket.clone());
+        let (dealer, handle, id) = (self.clone(), ConnectHandle::default(), table.links[member].id);
+        table.links[member].phase = Phase::Dialling(handle.clone());
         Dial {
             pool: self.pool.clone(),
-            roster: table.view.roster.clone(),
+            server_list: table.snapshot.server_list.clone(),
             member,
             bootstrap: None,
             client: None,
-            ticket,
+            handle,
         }
         .start(event_loop, move |event_loop, outcome| dealer.dialled(event_loop, id, outcome));
     }
@@ -263,7 +263,7 @@ impl Table {
 fn hang_up(event_loop: &mut EventLoop, link: &Link, reason: CloseReason) {
     match &link.phase {
         Phase::Up { channel, .. } => event_loop.close(*channel, reason),
-        Phase::Dialling(ticket) => ticket.cancel(event_loop),
+        Phase::Dialling(handle) => handle.cancel(event_loop),
         Phase::DialDue | Phase::BackingOff => {}
     }
 }

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::preamble::{Cutoff, Examiner, Preamble, Verdict};
 use crate::document::Report;
 use crate::engine::{Context, Initializer, Peer, Pipeline};
-use crate::handlers::setup::build_context::Site;
+use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::stats::Refusal;
@@ -78,7 +78,7 @@ impl Spec for ProxyProtocol {
         }
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut Site<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, Preamble::new(self.clone(), self.timeout));
         })
