@@ -94,7 +94,7 @@ counters! {
 }
 
 counters! {
-    /// Why a channel closed. It decides how the channel closes too, and a coupled channel takes it over.
+    /// Why a channel closed. A coupled channel closes for the same reason.
     CloseReason from Refusal::END;
     ClientClosed = "client_closed",
     ServerClosed = "server_closed",

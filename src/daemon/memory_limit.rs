@@ -5,7 +5,9 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
-use crate::engine::{Budget, Channel, ChannelId, EventLoop, EventLoopGroup, release_free_memory};
+use crate::engine::{
+    Budget, Channel, ChannelId, CloseMode, EventLoop, EventLoopGroup, release_free_memory,
+};
 use crate::stats::CloseReason;
 
 /// How long paused producers give their readers to free something.
@@ -85,7 +87,7 @@ fn shed(workers: &EventLoopGroup, budget: &Budget) {
             if let Some(channel) = event_loop.channel(id) {
                 let (listener, peer) = (channel.group().name(), channel.peer());
                 tracing::warn!(%listener, %peer, held, "closing a client that holds too much: buffer_limit is reached");
-                event_loop.close(id, CloseReason::BufferLimit);
+                event_loop.close(id, CloseReason::BufferLimit, CloseMode::Immediate);
             }
         });
     }

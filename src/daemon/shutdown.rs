@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::services::Services;
 use super::sockets::wanted::SocketKey;
-use crate::engine::{ChannelId, EventLoop};
+use crate::engine::{ChannelId, CloseMode, EventLoop};
 use crate::handlers::Stop;
 use crate::stats::CloseReason;
 use crate::upstream::send;
@@ -66,7 +66,9 @@ fn cut_short(services: &Services) {
             channels.retain(|&id| {
                 event_loop.channel(id).is_some_and(|channel| (channel.serial() > 0) == clients)
             });
-            channels.iter().for_each(|&id| event_loop.close(id, CloseReason::ShutdownTimeout));
+            channels.iter().for_each(|&id| {
+                event_loop.close(id, CloseReason::ShutdownTimeout, CloseMode::Immediate)
+            });
             channels.len()
         }
     };

@@ -10,6 +10,7 @@ use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 use super::addresses::Addresses;
 use super::channel::{Channel, ChannelId, State};
 use super::channel_group::{Membership, Profile};
+use super::closing::CloseMode;
 use super::event_loop::EventLoop;
 use super::flow::Pause;
 use super::transport::{LocalPort, Stream, Transport};
@@ -205,7 +206,7 @@ impl EventLoop {
             channel.state = (channel.state - State::CONNECTING) | State::WRITABLE;
             channel.counters().add(Stat::Opened, 1);
         } else {
-            self.close_at_head(id, CloseReason::ConnectFailed);
+            self.close_at_head(id, CloseReason::ConnectFailed, CloseMode::Graceful);
         }
         if let Some(listener) = listener {
             self.defer(move |event_loop| listener(event_loop, outcome.map(|()| id)));

@@ -8,6 +8,7 @@ use super::addresses::{Addresses, Peer, canonical};
 use super::attributes::Attributes;
 use super::buffers::{Outbox, ReadSizer};
 use super::channel_group::{ChannelGroup, Membership, Profile};
+use super::closing::CloseMode;
 use super::flow::Pause;
 use super::pacing::Pacer;
 use super::pipeline::Pipeline;
@@ -96,6 +97,7 @@ pub struct Channel {
     pub(super) paused: Pause,
     pub(super) sizer: ReadSizer,
     pub(super) reason: Option<CloseReason>,
+    pub(super) close_mode: CloseMode,
     /// `None` while its handlers run.
     pub(super) pipeline: Option<Pipeline>,
     pub(super) outbox: Option<Box<Outbox>>,
@@ -123,6 +125,7 @@ impl Channel {
             paused: Pause::empty(),
             sizer: ReadSizer::new(),
             reason: None,
+            close_mode: CloseMode::Graceful,
             pipeline: Some(Pipeline::default()),
             outbox: None,
             extras: None,
@@ -230,6 +233,11 @@ impl Channel {
 
     pub fn close_reason(&self) -> Option<CloseReason> {
         self.reason
+    }
+
+    /// How it is closing. `Graceful` while it is open.
+    pub fn close_mode(&self) -> CloseMode {
+        self.close_mode
     }
 
     /// Output that the kernel has not taken yet.

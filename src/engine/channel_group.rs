@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::channel::ChannelId;
+use super::closing::CloseMode;
 use super::event_loop::EventLoop;
 use super::flow::Pause;
 use super::group::LoopHandle;
@@ -135,9 +136,9 @@ impl EventLoop {
             .collect()
     }
 
-    pub fn close_group(&mut self, group: &Arc<ChannelGroup>, reason: CloseReason) {
+    pub fn close_group(&mut self, group: &Arc<ChannelGroup>, reason: CloseReason, mode: CloseMode) {
         for id in self.members(group) {
-            self.close(id, reason);
+            self.close(id, reason, mode);
         }
     }
 }

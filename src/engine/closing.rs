@@ -10,23 +10,24 @@ use super::pipeline::Event;
 use super::transport::{Stream, Transport};
 use crate::stats::{CloseReason, Stat};
 
-#[derive(PartialEq, Eq)]
-enum Manner {
-    /// Flush, then FIN.
+/// How a channel closes. A coupled channel closes in the same mode as its partner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseMode {
+    /// Writes the queued output, then sends FIN. It gives up after the half-close timeout without progress.
     Graceful,
-    /// Flush, then reset.
+    /// Like `Graceful`, but gives up after a few seconds without progress.
+    GracefulBrief,
+    /// Writes the queued output, then sends a reset. It gives up after a few seconds without progress.
     Reset,
+    /// Closes at once and discards what is queued. The peer sees a reset if that truncates the stream.
     Immediate,
+    /// Like `Immediate`, but the peer always sees a reset.
+    Abort,
 }
 
-fn manner(reason: CloseReason) -> Manner {
-    use CloseReason::*;
-    match reason {
-        ClientReset | ServerReset => Manner::Reset,
-        HalfCloseTimeout | ServerDown | Killed | BufferLimit | ShutdownTimeout | Panic => {
-            Manner::Immediate
-        }
-        _ => Manner::Graceful,
+impl CloseMode {
+    fn is_immediate(self) -> bool {
+        matches!(self, Self::Immediate | Self::Abort)
     }
 }
 
@@ -36,11 +37,11 @@ fn is_clean_end(reason: CloseReason) -> bool {
 
 impl Channel {
     pub(super) fn ends_with_reset(&self) -> bool {
-        self.is_closing() && self.reason.is_some_and(|reason| manner(reason) == Manner::Reset)
+        self.close_mode == CloseMode::Reset
     }
 
     fn ends_at_once(&self) -> bool {
-        self.reason.is_some_and(|reason| manner(reason) == Manner::Immediate)
+        self.close_mode.is_immediate()
     }
 
     /// Whether the other end must see a reset: a stream that was cut short must not look complete.
@@ -50,7 +51,7 @@ impl Channel {
         self.outbox.is_some()
             || self.ends_with_reset()
             || self.is_relay_cut_off()
-            || self.reason == Some(CloseReason::Panic)
+            || self.close_mode == CloseMode::Abort
             || (is_local && self.ends_at_once())
     }
 
@@ -77,16 +78,17 @@ impl EventLoop {
         }
     }
 
-    pub(super) fn close_at_head(&mut self, id: ChannelId, reason: CloseReason) {
+    pub(super) fn close_at_head(&mut self, id: ChannelId, reason: CloseReason, mode: CloseMode) {
         let now = self.now();
         let Some(channel) = self.channels.get_mut(id) else { return };
-        let immediate = manner(reason) == Manner::Immediate;
+        let immediate = mode.is_immediate();
         if channel.state.contains(State::RELEASING) || (channel.is_closing() && !immediate) {
             return;
         }
         if channel.reason.is_none() || !is_clean_end(reason) {
             channel.reason = Some(reason);
         }
+        channel.close_mode = mode;
         if !channel.is_closing() {
             channel.state |= State::CLOSING;
             self.deferred.push_back(Deferred::Deactivate(id));
@@ -120,16 +122,20 @@ impl EventLoop {
     pub(super) fn fail(&mut self, id: ChannelId, error: io::Error) {
         let channel = &mut self.channels[id];
         // EPIPE is a reset that answers our data after the peer's own clean end.
-        let reason = match error.kind() {
-            io::ErrorKind::BrokenPipe => {
-                channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed)
-            }
-            _ => channel.by_side(CloseReason::ClientReset, CloseReason::ServerReset),
+        let (reason, mode) = match error.kind() {
+            io::ErrorKind::BrokenPipe => (
+                channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed),
+                CloseMode::Graceful,
+            ),
+            _ => (
+                channel.by_side(CloseReason::ClientReset, CloseReason::ServerReset),
+                CloseMode::Reset,
+            ),
         };
         if !channel.is_closing() {
             channel.extras().error = Some(error);
         }
-        self.close_at_head(id, reason);
+        self.close_at_head(id, reason, mode);
         self.release_soon(id);
     }
 

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::channel::{Channel, ChannelId, State};
+use super::closing::CloseMode;
 use super::event_loop::EventLoop;
 use super::flow::Pause;
 use super::message::Message;
@@ -97,10 +98,10 @@ impl Context<'_> {
         self.toward_head().flush();
     }
 
-    /// Closes the channel in the manner that `reason` calls for. Unless that is abrupt, what has
-    /// been written still arrives.
-    pub fn close(&mut self, reason: CloseReason) {
-        self.toward_head().close(reason);
+    /// Closes the channel. `reason` labels the close in metrics and logs, and `mode` decides what
+    /// the peer sees.
+    pub fn close(&mut self, reason: CloseReason, mode: CloseMode) {
+        self.toward_head().close(reason, mode);
     }
 
     pub fn pause(&mut self, reason: Pause) {
@@ -205,10 +206,10 @@ impl OutboundContext<'_> {
         }
     }
 
-    pub fn close(&mut self, reason: CloseReason) {
+    pub fn close(&mut self, reason: CloseReason, mode: CloseMode) {
         match self.next() {
-            Some((handler, mut ctx)) => handler.close(&mut ctx, reason),
-            None => self.event_loop.close_at_head(self.id, reason),
+            Some((handler, mut ctx)) => handler.close(&mut ctx, reason, mode),
+            None => self.event_loop.close_at_head(self.id, reason, mode),
         }
     }
 

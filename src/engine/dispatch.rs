@@ -4,6 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::channel::{ChannelId, State};
+use super::closing::CloseMode;
 use super::context::{Context, OutboundContext};
 use super::event_loop::EventLoop;
 use super::flow::Pause;
@@ -83,10 +84,10 @@ impl EventLoop {
     }
 
     /// Closes any channel of this loop; see [`Context::close`].
-    pub fn close(&mut self, id: ChannelId, reason: CloseReason) {
-        self.enter_at_tail(id, |ctx| ctx.close(reason));
+    pub fn close(&mut self, id: ChannelId, reason: CloseReason, mode: CloseMode) {
+        self.enter_at_tail(id, |ctx| ctx.close(reason, mode));
         // For a channel whose own handlers are running, or were lost to a panic.
-        self.close_at_head(id, reason);
+        self.close_at_head(id, reason, mode);
     }
 
     /// Counts where an operator looks: on the client's listener, if there is a client.
@@ -138,7 +139,7 @@ impl EventLoop {
         tracing::error!(on = %channel.group().name(), peer = %channel.peer(), "a handler panicked");
         // A listening channel has lost only the client that it was looking at.
         if !channel.transport.is_listening() {
-            self.close_at_head(id, CloseReason::Panic);
+            self.close_at_head(id, CloseReason::Panic, CloseMode::Abort);
         }
     }
 
@@ -226,6 +227,7 @@ impl EventLoop {
     /// Tells the handlers that the channel has closed, and drops them.
     pub(super) fn deactivate(&mut self, id: ChannelId) {
         let Some(reason) = self.channel(id).and_then(|channel| channel.reason) else { return };
+        let mode = self.channels[id].close_mode;
         if let Some(error) =
             self.channels[id].extras.as_mut().and_then(|extras| extras.error.take())
         {
@@ -235,7 +237,7 @@ impl EventLoop {
         self.fire(id, Event::Inactive(reason));
         self.drop_handlers(id);
         if let Some(partner) = self.channels[id].partner {
-            self.close(partner, reason);
+            self.close(partner, reason, mode);
         }
     }
 

@@ -39,6 +39,7 @@ pub use bootstrap::{Bootstrap, Remote, StreamOptions};
 pub use budget::Budget;
 pub use channel::{Channel, ChannelId, Totals};
 pub use channel_group::{ChannelGroup, Profile};
+pub use closing::CloseMode;
 pub use context::{Context, OutboundContext};
 pub use embedded::EmbeddedChannel;
 pub use event_loop::{EventLoop, LoopSettings, TurnEnd};

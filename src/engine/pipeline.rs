@@ -4,6 +4,7 @@ use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
+use super::closing::CloseMode;
 use super::context::{Context, OutboundContext};
 use super::message::Message;
 use super::server_bootstrap::Accepted;
@@ -70,8 +71,8 @@ pub trait Outbound {
         ctx.flush();
     }
 
-    fn close(&mut self, ctx: &mut OutboundContext<'_>, reason: CloseReason) {
-        ctx.close(reason);
+    fn close(&mut self, ctx: &mut OutboundContext<'_>, reason: CloseReason, mode: CloseMode) {
+        ctx.close(reason, mode);
     }
 }
 

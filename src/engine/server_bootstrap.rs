@@ -11,6 +11,7 @@ use super::attributes::Attributes;
 use super::bootstrap::StreamOptions;
 use super::channel::{Channel, ChannelId, State};
 use super::channel_group::{Membership, Profile};
+use super::closing::CloseMode;
 use super::event_loop::EventLoop;
 use super::flow::Pause;
 use super::group::{EventLoopGroup, LoopHandle};
@@ -177,7 +178,7 @@ impl EventLoop {
     /// Closes a listening channel. Its streams stay, and its datagram sessions close with it.
     pub fn stop_listening(&mut self, id: ChannelId, reason: CloseReason) {
         self.close_sessions(id, reason);
-        self.close(id, reason);
+        self.close(id, reason, CloseMode::Graceful);
     }
 
     /// Sends a new client through the listening channel's pipeline.

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::channel::{Channel, ChannelId, State};
+use super::closing::CloseMode;
 use super::event_loop::EventLoop;
 use super::flow::Pause;
 use super::timers::Action;
@@ -35,7 +36,7 @@ impl Channel {
     fn patience_now(&self) -> Option<Duration> {
         let half_closed =
             State::INPUT_DONE | State::OUTPUT_ENDING | State::OUTPUT_DONE | State::HUNG_UP;
-        if self.ends_with_reset() || self.reason == Some(CloseReason::Idle) {
+        if self.ends_with_reset() || self.close_mode == CloseMode::GracefulBrief {
             Some(RESET_PATIENCE)
         } else if self.is_closing() || matches!(self.transport, Transport::Session(_)) {
             self.patience
@@ -169,7 +170,7 @@ impl EventLoop {
         if channel.is_closing() {
             self.release_soon(id);
         } else if channel.is_datagram() {
-            self.close(id, CloseReason::SessionTimeout);
+            self.close(id, CloseReason::SessionTimeout, CloseMode::Graceful);
         } else if channel.state.intersects(State::ERROR_PENDING | State::WAS_RESET) {
             let partner = channel.partner;
             self.lose(id, channel.transport.unread());
@@ -183,7 +184,7 @@ impl EventLoop {
                 });
             }
         } else {
-            self.close(id, CloseReason::HalfCloseTimeout);
+            self.close(id, CloseReason::HalfCloseTimeout, CloseMode::Immediate);
         }
     }
 }

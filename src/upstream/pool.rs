@@ -13,7 +13,7 @@ use super::network::Network;
 use super::options::{OnDown, UpstreamOptions};
 use super::server::Server;
 use super::server_list::{HealthSnapshot, Member, ServerList, ServerProtocol};
-use crate::engine::{EventLoop, Repeat};
+use crate::engine::{CloseMode, EventLoop, Repeat};
 use crate::stats::{CloseReason, Counters};
 
 /// Tells the users of pools on one loop that one has changed.
@@ -218,9 +218,9 @@ impl Pool {
         self.snapshot.store(after);
         let pool = self.clone();
         self.network.workers.broadcast(move |event_loop| {
-            closing
-                .iter()
-                .for_each(|server| event_loop.close_group(&server.group, CloseReason::ServerDown));
+            closing.iter().for_each(|server| {
+                event_loop.close_group(&server.group, CloseReason::ServerDown, CloseMode::Immediate)
+            });
             if let Some(notify) = event_loop.local::<Watcher>().0.get() {
                 notify(event_loop, &pool);
             }

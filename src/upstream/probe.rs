@@ -11,8 +11,8 @@ use super::options::HealthOptions;
 use super::pool::Pool;
 use super::server_list::ServerList;
 use crate::engine::{
-    Bootstrap, ChannelId, Context, Event, EventLoop, Inbound, Message, Pipeline, Profile,
-    StreamOptions, TimerId,
+    Bootstrap, ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Message, Pipeline,
+    Profile, StreamOptions, TimerId,
 };
 use crate::stats::CloseReason;
 use crate::values::ByteString;
@@ -35,7 +35,7 @@ impl Check {
             event_loop.cancel(deadline);
         }
         if let Some(channel) = self.channel.get() {
-            event_loop.close(channel, CloseReason::Finished);
+            event_loop.close(channel, CloseReason::Finished, CloseMode::Graceful);
         }
         event_loop.defer(|event_loop| callback(event_loop, outcome));
     }

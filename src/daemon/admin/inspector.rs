@@ -12,6 +12,7 @@ use super::report::{Connection, LoopStatus, Status};
 use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
 use crate::daemon::loops::{Loops, PATIENCE};
+use crate::engine::CloseMode;
 use crate::stats::CloseReason;
 use crate::values::unknown_name;
 
@@ -115,7 +116,8 @@ impl Operations for Inspector {
                 .channels()
                 .find(|(_, channel)| channel.serial() == id && id > 0)
                 .map(|(id, _)| id);
-            found.map(|channel| event_loop.close(channel, CloseReason::Killed))
+            found
+                .map(|channel| event_loop.close(channel, CloseReason::Killed, CloseMode::Immediate))
         });
         found.iter().any(Option::is_some)
     }

@@ -68,7 +68,7 @@ fn promising(journal: &Journal) -> EmbeddedChannel {
 fn a_graceful_close_keeps_its_promises_waiting_for_the_output() {
     let journal = Journal::default();
     let mut channel = promising(&journal);
-    channel.event_loop.close(channel.id(), CloseReason::Finished);
+    channel.event_loop.close(channel.id(), CloseReason::Finished, CloseMode::Graceful);
     channel.advance(SECOND);
     assert_eq!(journal.take(), "");
     channel.set_stalled(false);
@@ -80,7 +80,7 @@ fn a_graceful_close_keeps_its_promises_waiting_for_the_output() {
 fn an_abrupt_close_fails_a_write_promise_and_counts_the_loss() {
     let journal = Journal::default();
     let mut channel = promising(&journal);
-    channel.event_loop.close(channel.id(), CloseReason::Killed);
+    channel.event_loop.close(channel.id(), CloseReason::Killed, CloseMode::Immediate);
     channel.run();
     assert_eq!(journal.take(), "killed, flushed false");
     assert_eq!(channel.counters().get(crate::stats::Stat::LostBytes), 1);
@@ -93,7 +93,7 @@ fn attributes_are_found_by_type_and_last_as_long_as_the_socket() {
     attributes.add(1u8);
     attributes.add(guard.clone());
     attributes.add(2u8);
-    channel.event_loop.close(channel.id(), CloseReason::Finished);
+    channel.event_loop.close(channel.id(), CloseReason::Finished, CloseMode::Graceful);
     channel.run();
     let closing = channel.channel().unwrap();
     assert_eq!((closing.attribute::<u8>(), closing.attribute::<u16>()), (Some(&2), None));
@@ -107,18 +107,20 @@ fn a_group_closes_its_own_members_and_a_stale_id_reaches_nobody() {
     let mut channel = EmbeddedChannel::stream(|_| ());
     let (group, stale) =
         (channel.channel().unwrap().group().clone(), channel.add_neighbour(Pipeline::default()));
-    channel
-        .event_loop
-        .close_group(&ChannelGroup::new("other", Arc::default()), CloseReason::Killed);
+    channel.event_loop.close_group(
+        &ChannelGroup::new("other", Arc::default()),
+        CloseReason::Killed,
+        CloseMode::Immediate,
+    );
     channel.run();
     assert_eq!((group.size(), channel.event_loop.members(&group)), (2, vec![channel.id(), stale]));
-    channel.event_loop.close_group(&group, CloseReason::Killed);
+    channel.event_loop.close_group(&group, CloseReason::Killed, CloseMode::Immediate);
     channel.run();
     assert_eq!((group.size(), group.counters().get(CloseReason::Killed)), (0, 2));
 
     let successor = channel.add_neighbour(Pipeline::default());
     assert_eq!(successor.token(), stale.token());
-    channel.event_loop.close(stale, CloseReason::Killed);
+    channel.event_loop.close(stale, CloseReason::Killed, CloseMode::Immediate);
     channel.run();
     assert_eq!(channel.event_loop.members(&group), [successor]);
 }
@@ -129,7 +131,7 @@ fn a_coupled_channel_closes_with_its_partner_and_for_its_reason() {
     let mut channel = journal.channel(&["a"]);
     let partner = channel.add_neighbour(Pipeline::default());
     channel.event_loop.couple(channel.id(), partner);
-    channel.event_loop.close(partner, CloseReason::ServerDown);
+    channel.event_loop.close(partner, CloseReason::ServerDown, CloseMode::Immediate);
     channel.run();
     assert_eq!(journal.take(), "a Inactive(ServerDown)");
 }

@@ -83,7 +83,7 @@ fn the_boss_deals_clients_to_workers_in_turn_with_their_attributes() {
         let boss: &String = ctx.channel().attribute().unwrap();
         let names = format!("{boss} {}", thread_name());
         ctx.write(Message::Bytes(names.as_bytes()));
-        ctx.close(CloseReason::Finished);
+        ctx.close(CloseReason::Finished, CloseMode::Graceful);
     }
 
     let start = |name, threads| EventLoopGroup::start(name, threads, &Arc::default()).unwrap();
@@ -112,7 +112,8 @@ fn a_connect_promise_tells_of_success_refusal_and_cancellation() {
             let id = bootstrap.connect(event_loop, &Remote::Tcp(address), move |_, outcome| {
                 done.send(outcome.err().map(|error| error.kind())).unwrap();
             });
-            id.filter(|_| is_cancelled).inspect(|&id| event_loop.close(id, CloseReason::Finished));
+            id.filter(|_| is_cancelled)
+                .inspect(|&id| event_loop.close(id, CloseReason::Finished, CloseMode::Graceful));
         });
         outcome.recv_timeout(PATIENCE).unwrap()
     };

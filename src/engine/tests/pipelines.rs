@@ -83,7 +83,7 @@ fn a_close_from_inside_a_write_keeps_what_was_written() {
     impl Outbound for Last {
         fn write(&mut self, ctx: &mut OutboundContext<'_>, message: Message<'_>) {
             ctx.write(message);
-            ctx.close(CloseReason::Finished);
+            ctx.close(CloseReason::Finished, CloseMode::Graceful);
         }
     }
     let journal = Journal::default();

@@ -8,6 +8,7 @@ use bytes::Buf;
 use super::Transport;
 use super::sys::{DatagramBatch, Envelope, kernel_drops};
 use crate::engine::channel::{ChannelId, State};
+use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::flow::Pause;
 use crate::engine::message::{Frames, Message, Span};
@@ -135,7 +136,7 @@ impl EventLoop {
         if payload.len() > MAX_DATAGRAM && (payload.len() > MAX_IPV6_DATAGRAM || !is_ipv6()) {
             tracing::warn!(peer = %channel.peer(), length = payload.len(), "frame dropped: too large for a datagram");
             self.count_for_client(id, Dropped::Unencodable, 1);
-            return self.close_at_head(id, CloseReason::Unencodable);
+            return self.close_at_head(id, CloseReason::Unencodable, CloseMode::Graceful);
         }
         let (owner, route) = match &channel.transport {
             _ if !channel.accepts_writes() => return self.count_for_client(id, Dropped::Closed, 1),

@@ -14,6 +14,7 @@ use super::sys::Route;
 use crate::engine::addresses::{Addresses, canonical};
 use crate::engine::channel::ChannelId;
 use crate::engine::channel_group::Membership;
+use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::{Accepted, Connection, ServerBootstrap};
 use crate::stats::{CloseReason, Dropped, Refusal};
@@ -92,7 +93,7 @@ impl EventLoop {
         }
         // A source that a handler refuses takes nobody's place.
         if let Some(evicted) = evicted.filter(|_| session.is_some_and(|id| self.is_live(id))) {
-            self.close(evicted, CloseReason::Finished);
+            self.close(evicted, CloseReason::Finished, CloseMode::Graceful);
         }
         session
     }
@@ -135,9 +136,9 @@ impl EventLoop {
             extras.into_iter().for_each(|extras| extras.attributes.release_claims());
         }
         self.schedule(if has_room { RETIREMENT } else { Duration::ZERO }, |event_loop| {
-            retired
-                .into_values()
-                .for_each(|session| event_loop.close(session, CloseReason::Finished));
+            retired.into_values().for_each(|session| {
+                event_loop.close(session, CloseReason::Finished, CloseMode::Graceful)
+            });
         });
     }
 
@@ -151,7 +152,7 @@ impl EventLoop {
             .filter(|(_, channel)| belongs(&channel.transport))
             .map(|(id, _)| id)
             .collect();
-        sessions.into_iter().for_each(|session| self.close(session, reason));
+        sessions.into_iter().for_each(|session| self.close(session, reason, CloseMode::Graceful));
     }
 }
 

@@ -14,6 +14,7 @@ use super::local::ResetFlag;
 use super::memory::Memory;
 use crate::engine::buffers::USUAL_READ;
 use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::message::Message;
 use crate::engine::pacing::Direction;
@@ -312,7 +313,7 @@ impl EventLoop {
             self.continue_closing(id);
         } else if channel.state.contains(State::INPUT_DONE | State::OUTPUT_DONE) {
             let reason = channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed);
-            self.close_at_head(id, reason);
+            self.close_at_head(id, reason, CloseMode::Graceful);
             self.release_soon(id);
         } else {
             self.watch_progress(id);

@@ -4,7 +4,7 @@
 //! did not consume, and the end of input if that has come.
 
 use super::refusal::refuse;
-use crate::engine::{Context, Event, Inbound, Message, Pipeline};
+use crate::engine::{CloseMode, Context, Event, Inbound, Message, Pipeline};
 use crate::stats::{CloseReason, Refusal};
 use crate::values::Timeout;
 
@@ -61,7 +61,7 @@ impl<E: Examiner> Preamble<E> {
                 ctx.replace_self(successors);
             }
             Verdict::Refuse(refusal) => refuse(ctx, refusal),
-            Verdict::Close => ctx.close(CloseReason::ClientClosed),
+            Verdict::Close => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
         }
         self.examiner = None;
     }

@@ -4,14 +4,14 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::{Accepted, Context, Event, Inbound, Initializer, Peer};
+use crate::engine::{Accepted, CloseMode, Context, Event, Inbound, Initializer, Peer};
 use crate::stats::{CloseReason, Counters, Refusal};
 
 pub fn refuse(ctx: &mut Context<'_>, refusal: Refusal) {
     let channel = ctx.channel_mut();
     report(channel.counters(), channel.group().name(), channel.peer(), refusal);
     channel.mark_expendable();
-    ctx.close(CloseReason::Refused);
+    ctx.close(CloseReason::Refused, CloseMode::Graceful);
 }
 
 fn report(counters: &Counters, listener: &str, peer: Peer, reason: Refusal) {

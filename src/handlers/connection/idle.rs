@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::document::Report;
-use crate::engine::{Context, Event, Inbound, Initializer, Message};
+use crate::engine::{CloseMode, Context, Event, Inbound, Initializer, Message};
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::{Kind, Place};
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
@@ -113,7 +113,7 @@ impl Watch {
             if due.is_some_and(|due| due <= now) {
                 let (on, peer) = (channel.group().name(), channel.peer());
                 tracing::info!(%on, %peer, "closing an idle connection: nothing was {silence}");
-                return ctx.close(CloseReason::Idle);
+                return ctx.close(CloseReason::Idle, CloseMode::GracefulBrief);
             }
         }
 

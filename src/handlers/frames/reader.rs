@@ -5,7 +5,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::report::{BATCH_LIMIT, pass_on, report};
-use crate::engine::{Context, Event, Inbound, Message};
+use crate::engine::{CloseMode, Context, Event, Inbound, Message};
 use crate::framing::Codec;
 use crate::framing::{Batch, Decoder, Fault, FaultKind};
 use crate::stats::CloseReason;
@@ -125,7 +125,7 @@ impl Work {
                         _ => CloseReason::Corrupt,
                     };
                     self.decoder.abandon();
-                    ctx.close(reason);
+                    ctx.close(reason, CloseMode::Graceful);
                     return &[];
                 }
                 None => {}
@@ -192,7 +192,7 @@ impl Inbound for StreamReader {
                 report(ctx, Fault { kind: FaultKind::TimedOut, ..fault });
             }
         });
-        ctx.close(CloseReason::FrameTimeout);
+        ctx.close(CloseReason::FrameTimeout, CloseMode::Graceful);
     }
 
     fn removed(&mut self, ctx: &mut Context<'_>) {

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use super::report::log_too_late;
-use crate::engine::{EncodeError, Frames, Message, Outbound, OutboundContext, Span};
+use crate::engine::{CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Span};
 use crate::framing::Codec;
 use crate::stats::{CloseReason, Dropped};
 
@@ -31,7 +31,7 @@ impl StreamWriter {
             tracing::warn!(%on, %peer, length, %reason, "frame dropped: it cannot be encoded");
             ctx.count_dropped(Dropped::Unencodable, 1);
             drop_too_late(ctx, frames.len() - index - 1);
-            ctx.close(CloseReason::Unencodable);
+            ctx.close(CloseReason::Unencodable, CloseMode::Graceful);
         }
     }
 

@@ -11,7 +11,8 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{
-    Backlog, Channel, ChannelId, Context, Event, EventLoop, Inbound, Initializer, Message,
+    Backlog, Channel, ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Initializer,
+    Message,
 };
 use crate::stats::{CloseReason, Dropped, Stat};
 use crate::upstream::send::discard_replies;
@@ -95,7 +96,9 @@ impl Copy {
             // A stream with a gap in it would be worse than none.
             (_, Message::Bytes(_)) if !has_room => {
                 self.end(event_loop, "it fell behind");
-                self.channel.iter().for_each(|&id| event_loop.close(id, CloseReason::BufferLimit));
+                self.channel.iter().for_each(|&id| {
+                    event_loop.close(id, CloseReason::BufferLimit, CloseMode::Immediate)
+                });
             }
             (Phase::Dialling(_), _) => {
                 let before = self.early.size();
@@ -194,7 +197,7 @@ impl Copy {
         if let (Phase::Open, Some(channel), true) =
             (&self.phase, self.channel, self.has_client_ended)
         {
-            event_loop.close(channel, CloseReason::ClientClosed);
+            event_loop.close(channel, CloseReason::ClientClosed, CloseMode::Graceful);
         }
     }
 }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::dry_run;
-use crate::engine::{Context, Event, Inbound, Initializer};
+use crate::engine::{CloseMode, Context, Event, Inbound, Initializer};
 use crate::handlers::setup::access_log;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
@@ -31,7 +31,7 @@ impl Inbound for Discard {
         let id = ctx.id();
         match event {
             Event::Active => access_log::open(ctx.event_loop, id, None),
-            Event::InputClosed => ctx.close(CloseReason::ClientClosed),
+            Event::InputClosed => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
             _ => {}
         }
     }

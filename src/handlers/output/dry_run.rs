@@ -4,7 +4,9 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use super::upstream_ref::UpstreamRef;
-use crate::engine::{Context, EncodeError, Event, FramingId, Inbound, Initializer, Message};
+use crate::engine::{
+    CloseMode, Context, EncodeError, Event, FramingId, Inbound, Initializer, Message,
+};
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Per;
 use crate::stats::{CloseReason, Dropped};
@@ -81,7 +83,7 @@ impl Inbound for Reporter {
         let id = ctx.id();
         ctx.event_loop.write_at_head(id, Message::Bytes(report.as_bytes()));
         if self.has_ended && self.is_last {
-            ctx.close(CloseReason::Unencodable);
+            ctx.close(CloseReason::Unencodable, CloseMode::Graceful);
         }
         ctx.fire_read(message);
     }
@@ -100,7 +102,9 @@ impl Inbound for Reporter {
             }
             (Event::ReadComplete, _) => ctx.flush(),
             (Event::WritabilityChanged, _) => ctx.event_loop.apply_backpressure(id, id),
-            (Event::InputClosed, _) if self.is_last => ctx.close(CloseReason::ClientClosed),
+            (Event::InputClosed, _) if self.is_last => {
+                ctx.close(CloseReason::ClientClosed, CloseMode::Graceful)
+            }
             _ => {}
         }
         ctx.fire(event);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::upstream_ref::UpstreamRef;
-use crate::engine::{Backlog, Context, Event, Inbound, Initializer, Message, Pause};
+use crate::engine::{Backlog, CloseMode, Context, Event, Inbound, Initializer, Message, Pause};
 use crate::handlers::setup::access_log;
 use crate::handlers::setup::build_context::Transport;
 use crate::stats::CloseReason;
@@ -61,7 +61,7 @@ impl Dealing {
         if !self.backlog.is_empty() {
             seat.wait(ctx.id());
         } else if self.has_ended_input {
-            ctx.close(CloseReason::ClientClosed);
+            ctx.close(CloseReason::ClientClosed, CloseMode::Graceful);
         } else {
             ctx.resume(Pause::QUEUE);
         }
@@ -100,7 +100,9 @@ impl Inbound for Dealing {
             }
             Event::User(event) if event.is::<Room>() => self.retry(ctx),
             Event::User(event) if event.is::<Stop>() && self.seat.is_some() => self.stop(ctx),
-            Event::InputClosed if self.backlog.is_empty() => ctx.close(CloseReason::ClientClosed),
+            Event::InputClosed if self.backlog.is_empty() => {
+                ctx.close(CloseReason::ClientClosed, CloseMode::Graceful)
+            }
             Event::InputClosed => self.has_ended_input = true,
             Event::Inactive(_) => {
                 if let Some(seat) = self.seat.take() {

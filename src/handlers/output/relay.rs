@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{
-    Backlog, ChannelId, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
+    Backlog, ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
 };
 use crate::handlers::setup::access_log;
 use crate::stats::{CloseReason, Dropped, Stat};
@@ -32,7 +32,7 @@ struct Early {
     handle: Cell<Option<ConnectHandle>>,
     messages: RefCell<Backlog>,
     has_ended_input: Cell<bool>,
-    closed: Cell<Option<CloseReason>>,
+    closed: Cell<Option<(CloseReason, CloseMode)>>,
 }
 
 /// The user event that tells a client's side that [`Early`] has been passed on.
@@ -97,10 +97,14 @@ impl Inbound for ClientSide {
             (Event::InputClosed, None, Some(early)) => early.has_ended_input.set(true),
             // What came before the close is still owed to the server.
             (Event::Inactive(reason), None, Some(early)) if !early.messages.borrow().is_empty() => {
-                early.closed.set(Some(reason))
+                early.closed.set(Some((reason, ctx.channel().close_mode())))
             }
             (Event::Inactive(reason), None, Some(early)) => {
-                early.handle.take().inspect(|handle| handle.pass_on_close(ctx.event_loop, reason));
+                let mode = ctx.channel().close_mode();
+                early
+                    .handle
+                    .take()
+                    .inspect(|handle| handle.pass_on_close(ctx.event_loop, reason, mode));
             }
             _ => {}
         }
@@ -110,7 +114,7 @@ impl Inbound for ClientSide {
         let server = ctx.channel().partner().and_then(|server| ctx.event_loop.channel(server));
         match server.map(|server| server.silent_since(ctx.now()) + LAST_REPLY) {
             Some(deadline) if deadline > ctx.now() => ctx.set_timer(deadline),
-            _ => ctx.close(CloseReason::ClientClosed),
+            _ => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
         }
     }
 
@@ -176,7 +180,7 @@ fn failed(
             event_loop.count_for_client(client, Dropped::NoServer, frames.len());
         }
     }
-    event_loop.close(client, CloseReason::ConnectFailed);
+    event_loop.close(client, CloseReason::ConnectFailed, CloseMode::Graceful);
 }
 
 struct ServerSide {
@@ -194,7 +198,9 @@ impl ServerSide {
             ctx.flush();
         }
         let Some(client) = ctx.channel().partner() else {
-            return ctx.close(early.closed.get().unwrap_or(CloseReason::ClientClosed));
+            let (reason, mode) =
+                early.closed.get().unwrap_or((CloseReason::ClientClosed, CloseMode::Graceful));
+            return ctx.close(reason, mode);
         };
         ctx.event_loop.resume(client, Pause::CONNECTING);
         ctx.event_loop.notify(client, CaughtUp);
@@ -224,7 +230,7 @@ impl Inbound for ServerSide {
             (Event::InputClosed, Some(client))
                 if ctx.event_loop.channel(client).is_some_and(|client| client.is_datagram()) =>
             {
-                ctx.close(CloseReason::ServerClosed);
+                ctx.close(CloseReason::ServerClosed, CloseMode::Graceful);
             }
             (event, Some(client)) => pass_on(ctx, event, client, CloseReason::ServerClosed),
             _ => {}

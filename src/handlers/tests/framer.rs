@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::engine::Frames;
 use crate::engine::{
-    Context, Edit, EmbeddedChannel, Event, FRAMER, Inbound, Message, Pause, Pipeline,
+    CloseMode, Context, Edit, EmbeddedChannel, Event, FRAMER, Inbound, Message, Pause, Pipeline,
 };
 use crate::framing::tests::framer;
 use crate::handlers::frames::install::install;
@@ -188,7 +188,7 @@ fn an_unfinished_frame_is_counted_once_however_the_connection_ends() {
     let endings: [fn(&mut EmbeddedChannel); 3] = [
         EmbeddedChannel::end_input,
         |channel| channel.advance(60 * SECOND),
-        |channel| channel.event_loop.close(channel.id(), CloseReason::Killed),
+        |channel| channel.event_loop.close(channel.id(), CloseReason::Killed, CloseMode::Immediate),
     ];
     for end in endings {
         let mut channel = stream("line", echo);
@@ -196,7 +196,7 @@ fn an_unfinished_frame_is_counted_once_however_the_connection_ends() {
         end(&mut channel);
         channel.run();
         assert_eq!(drops(&channel), "1 unfinished");
-        channel.event_loop.close(channel.id(), CloseReason::Killed);
+        channel.event_loop.close(channel.id(), CloseReason::Killed, CloseMode::Immediate);
         channel.run();
         assert_eq!((&*channel.take_output(), &*drops(&channel)), (&b"a\n"[..], "1 unfinished"));
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::proxy_header::{self, Client};
 use super::tunnel;
-use crate::engine::{Bootstrap, ChannelId, Edit, EventLoop, Message, Pipeline, Remote};
+use crate::engine::{Bootstrap, ChannelId, CloseMode, Edit, EventLoop, Message, Pipeline, Remote};
 use crate::stats::CloseReason;
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::ServerList;
@@ -33,19 +33,19 @@ struct Progress {
 
 impl ConnectHandle {
     pub fn cancel(&self, event_loop: &mut EventLoop) {
-        self.end(event_loop, CloseReason::Finished);
+        self.end(event_loop, CloseReason::Finished, CloseMode::Graceful);
     }
 
     /// Cancels for a client that has closed. A server that has accepted already sees the same end.
-    pub fn pass_on_close(&self, event_loop: &mut EventLoop, reason: CloseReason) {
+    pub fn pass_on_close(&self, event_loop: &mut EventLoop, reason: CloseReason, mode: CloseMode) {
         self.0.channel.get().inspect(|&channel| event_loop.mark_relayed(channel));
-        self.end(event_loop, reason);
+        self.end(event_loop, reason, mode);
     }
 
-    fn end(&self, event_loop: &mut EventLoop, reason: CloseReason) {
+    fn end(&self, event_loop: &mut EventLoop, reason: CloseReason, mode: CloseMode) {
         self.0.is_cancelled.set(true);
         if let Some(channel) = self.0.channel.take() {
-            event_loop.close(channel, reason);
+            event_loop.close(channel, reason, mode);
         }
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use super::proxy_header::Client;
-use crate::engine::{Addresses, ChannelId, EventLoop, Inbound, Pipeline};
+use crate::engine::{Addresses, ChannelId, CloseMode, EventLoop, Inbound, Pipeline};
 use crate::stats::CloseReason;
 use crate::upstream::hashing::{Slot, client_slot, slot_owner};
 use crate::upstream::options::{Balance, OnDown};
@@ -128,7 +128,7 @@ impl Search {
         // failure, and those that serve now may have been tried when they were still away.
         if closes && self.pool.snapshot.load().passes_over(&server) {
             if let Ok(dialled) = outcome {
-                event_loop.close(dialled.id, CloseReason::ServerDown);
+                event_loop.close(dialled.id, CloseReason::ServerDown, CloseMode::Immediate);
             }
             self.tried.clear();
             return self.try_next(event_loop, io::Error::other("the server no longer serves"));

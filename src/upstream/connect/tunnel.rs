@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use crate::engine::{ChannelId, Context, Event, EventLoop, Inbound, Message, Pipeline};
+use crate::engine::{ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Message, Pipeline};
 use crate::stats::CloseReason;
 use crate::values::Endpoint;
 
@@ -40,7 +40,7 @@ impl Tunnel {
     fn finish(&mut self, ctx: &mut Context<'_>, outcome: Result<(), String>) {
         let Some(callback) = self.callback.take() else { return };
         if outcome.is_err() {
-            ctx.close(CloseReason::ConnectFailed);
+            ctx.close(CloseReason::ConnectFailed, CloseMode::Graceful);
         }
         let outcome = outcome
             .map(|()| ctx.id())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::link::LinkId;
 use super::table::Dealer;
-use crate::engine::{Context, Edit, Event, FRAMER, Inbound, Message, Pipeline};
+use crate::engine::{CloseMode, Context, Edit, Event, FRAMER, Inbound, Message, Pipeline};
 use crate::stats::{CloseReason, Stat};
 use crate::upstream::pool::Pool;
 
@@ -48,7 +48,7 @@ impl Inbound for Standing {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         let error = match event {
             // A server that has hung up may never read what follows.
-            Event::InputClosed => return ctx.close(CloseReason::ServerClosed),
+            Event::InputClosed => return ctx.close(CloseReason::ServerClosed, CloseMode::Graceful),
             // A refused datagram is all that UDP has for a failed connect.
             Event::Error(error) if ctx.channel().is_datagram() => Some(error),
             Event::Inactive(reason) => {
@@ -60,7 +60,7 @@ impl Inbound for Standing {
         let Some(dealer) = std::mem::take(&mut self.dealer).upgrade() else { return };
         // The unsent rest is about to be dealt again, so it must not go out here too.
         if ctx.channel().queued() > 0 {
-            ctx.close(CloseReason::ServerDown);
+            ctx.close(CloseReason::ServerDown, CloseMode::Immediate);
         }
         let bytes_out = ctx.channel().totals().bytes_out;
         dealer.lose(ctx.event_loop, self.link, bytes_out, error);

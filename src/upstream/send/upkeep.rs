@@ -9,7 +9,7 @@ use super::dealers::Dealers;
 use super::link::{Link, LinkId, Phase};
 use super::standing;
 use super::table::{Dealer, Room, Table};
-use crate::engine::{EventLoop, Pipeline, TurnEnd};
+use crate::engine::{CloseMode, EventLoop, Pipeline, TurnEnd};
 use crate::stats::{CloseReason, Dropped};
 use crate::upstream::connect::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use crate::upstream::health::{FIRST_BACKOFF, LONGEST_BACKOFF};
@@ -126,7 +126,7 @@ impl Dealer {
         let (handlers, is_datagram) =
             (table.wire().handlers.clone(), table.options().is_datagram());
         let Some(link) = table.link(id) else {
-            return event_loop.close(dialled.id, CloseReason::Finished);
+            return event_loop.close(dialled.id, CloseReason::Finished, CloseMode::Graceful);
         };
         link.phase = Phase::Up { channel: dialled.id, since: event_loop.now() };
         (link.is_lost, link.last_progress) = (false, event_loop.now());
@@ -203,11 +203,11 @@ impl Table {
             link.land(event_loop, pool);
             link.publish(event_loop);
             if link.is_empty() {
-                hang_up(event_loop, link, CloseReason::Finished);
+                hang_up(event_loop, link, CloseReason::Finished, CloseMode::Graceful);
                 return false;
             }
             if event_loop.now() - link.last_progress >= LEAVING_PATIENCE {
-                hang_up(event_loop, link, CloseReason::ServerDown);
+                hang_up(event_loop, link, CloseReason::ServerDown, CloseMode::Immediate);
             }
             true
         });
@@ -233,12 +233,12 @@ impl Table {
         for mut link in self.links.drain(..).chain(self.leaving.drain(..)) {
             let channel = link.channel().and_then(|id| event_loop.channel(id));
             let bytes_out = channel.map_or(0, |channel| channel.totals().bytes_out);
-            let close = if link.is_in_flight() {
-                CloseReason::ShutdownTimeout
+            let (close, mode) = if link.is_in_flight() {
+                (CloseReason::ShutdownTimeout, CloseMode::Immediate)
             } else {
-                CloseReason::Finished
+                (CloseReason::Finished, CloseMode::Graceful)
             };
-            hang_up(event_loop, &link, close);
+            hang_up(event_loop, &link, close, mode);
             link.recall(&self.pool, bytes_out);
             left += std::iter::from_fn(|| link.queue.pop())
                 .map(|segment| segment.count())
@@ -260,9 +260,9 @@ impl Table {
     }
 }
 
-fn hang_up(event_loop: &mut EventLoop, link: &Link, reason: CloseReason) {
+fn hang_up(event_loop: &mut EventLoop, link: &Link, reason: CloseReason, mode: CloseMode) {
     match &link.phase {
-        Phase::Up { channel, .. } => event_loop.close(*channel, reason),
+        Phase::Up { channel, .. } => event_loop.close(*channel, reason, mode),
         Phase::Dialling(handle) => handle.cancel(event_loop),
         Phase::DialDue | Phase::BackingOff => {}
     }
