@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::engine::{
-    Budget, Channel, ChannelId, CloseMode, EventLoop, EventLoopGroup, release_free_memory,
+    Budget, Channel, ChannelId, CloseMode, EventLoop, EventLoopGroup, Role, release_free_memory,
 };
 use crate::stats::CloseReason;
 
@@ -50,7 +50,7 @@ fn holders(event_loop: &mut EventLoop) -> Vec<Holder> {
     };
     // A server's channel whose client has gone stands for that client.
     let clients = event_loop.channels().filter(|(_, channel)| {
-        channel.serial() > 0
+        channel.role() == Role::Client
             || channel.partner().is_some_and(|client| event_loop.channel(client).is_none())
     });
     let holder = |(id, channel): (ChannelId, &Channel)| Holder {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::services::Services;
 use super::sockets::wanted::SocketKey;
-use crate::engine::{ChannelId, CloseMode, EventLoop};
+use crate::engine::{ChannelId, CloseMode, EventLoop, Role};
 use crate::handlers::Stop;
 use crate::stats::CloseReason;
 use crate::upstream::send;
@@ -64,7 +64,9 @@ fn cut_short(services: &Services) {
         move |event_loop: &mut EventLoop| {
             let mut channels = working_channels(event_loop);
             channels.retain(|&id| {
-                event_loop.channel(id).is_some_and(|channel| (channel.serial() > 0) == clients)
+                event_loop
+                    .channel(id)
+                    .is_some_and(|channel| (channel.role() == Role::Client) == clients)
             });
             channels.iter().for_each(|&id| {
                 event_loop.close(id, CloseReason::ShutdownTimeout, CloseMode::Immediate)

@@ -8,7 +8,7 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::addresses::Addresses;
-use super::channel::{Channel, ChannelId, State};
+use super::channel::{Channel, ChannelId, Role, State};
 use super::channel_group::{Membership, Profile};
 use super::closing::CloseMode;
 use super::event_loop::EventLoop;
@@ -89,9 +89,13 @@ impl Bootstrap {
         listener: impl FnOnce(&mut EventLoop, io::Result<ChannelId>) + 'static,
     ) -> Option<ChannelId> {
         let opened = self.open(remote).and_then(|transport| {
-            let mut channel =
-                Channel::new(transport, Membership::new(&self.profile), event_loop.now());
-            channel.state = State::DIALLED | State::CONNECTING;
+            let mut channel = Channel::new(
+                Role::Server,
+                transport,
+                Membership::new(&self.profile),
+                event_loop.now(),
+            );
+            channel.state = State::CONNECTING;
             channel.paused = Pause::CONNECTING;
             if let Remote::Tcp(address) | Remote::Udp(address) = remote {
                 channel.peer = Some(*address);

@@ -30,6 +30,17 @@ impl ChannelId {
     }
 }
 
+/// What is at the other end of a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A listener accepted it: a stream, or a datagram session.
+    Client,
+    /// The daemon dialled it.
+    Server,
+    /// It accepts clients.
+    Listener,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub bytes_in: u64,
@@ -49,7 +60,6 @@ bitflags::bitflags! {
         const HUNG_UP = 1 << 2;
         const ERROR_PENDING = 1 << 3;
         const SAW_URGENT = 1 << 4;
-        const DIALLED = 1 << 5;
         const CONNECTING = 1 << 6;
         const INPUT_DONE = 1 << 7;
         /// FIN follows the queued output.
@@ -93,6 +103,7 @@ pub(super) struct Extras {
 
 pub struct Channel {
     pub(super) transport: Transport,
+    pub(super) role: Role,
     pub(super) state: State,
     pub(super) paused: Pause,
     pub(super) sizer: ReadSizer,
@@ -118,9 +129,15 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(transport: Transport, membership: Membership, now: Instant) -> Self {
+    pub(super) fn new(
+        role: Role,
+        transport: Transport,
+        membership: Membership,
+        now: Instant,
+    ) -> Self {
         Self {
             transport,
+            role,
             state: State::WRITABLE,
             paused: Pause::empty(),
             sizer: ReadSizer::new(),
@@ -144,7 +161,11 @@ impl Channel {
         }
     }
 
-    /// Unique in the process among accepted channels, and 0 for all others.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// The number by which an operator names a client. It is unique in the process, and 0 for other roles.
     pub fn serial(&self) -> u64 {
         self.serial
     }
@@ -310,6 +331,6 @@ impl Channel {
 
     /// Picks the reason that names this channel's side.
     pub(super) fn by_side(&self, client: CloseReason, server: CloseReason) -> CloseReason {
-        if self.state.contains(State::DIALLED) { server } else { client }
+        if self.role == Role::Server { server } else { client }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::channel::{Channel, ChannelId, State};
+use super::channel::{Channel, ChannelId, Role, State};
 use super::dispatch::Deferred;
 use super::event_loop::EventLoop;
 use super::flow::Pause;
@@ -205,7 +205,7 @@ fn log_trouble(channel: &Channel) {
     let Some(extras) = &channel.extras else { return };
     let (on, peer, lost_bytes) = (channel.group().name(), channel.peer(), extras.lost_bytes);
     let reason = channel.reason.map(tracing::field::display);
-    let side = if channel.state.contains(State::DIALLED) { "server" } else { "client" };
+    let side = if channel.role == Role::Server { "server" } else { "client" };
     let carried_data = channel.totals.bytes_in + channel.totals.bytes_out > 0;
     match &extras.error {
         // Port checks end with a reset as a matter of course.

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::channel::{ChannelId, State};
+use super::channel::{ChannelId, Role, State};
 use super::closing::CloseMode;
 use super::context::{Context, OutboundContext};
 use super::event_loop::EventLoop;
@@ -93,7 +93,7 @@ impl EventLoop {
     /// Counts where an operator looks: on the client's listener, if there is a client.
     pub fn count_for_client(&self, id: ChannelId, counter: impl Counter, amount: usize) {
         let Some(channel) = self.channel(id) else { return };
-        let client = channel.partner.filter(|_| channel.state.contains(State::DIALLED));
+        let client = channel.partner.filter(|_| channel.role == Role::Server);
         client
             .and_then(|client| self.channel(client))
             .unwrap_or(channel)

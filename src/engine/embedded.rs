@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::addresses::Addresses;
-use super::channel::{Channel, ChannelId, State};
+use super::channel::{Channel, ChannelId, Role, State};
 use super::channel_group::{Membership, Profile};
 use super::event_loop::EventLoop;
 use super::message::{Frames, Message, Span};
@@ -43,8 +43,12 @@ impl EmbeddedChannel {
         let (memory, closed) =
             (Rc::<RefCell<Memory>>::default(), Rc::<RefCell<Option<CloseReason>>>::default());
         let profile = Profile::standalone("embedded");
-        let mut channel =
-            Channel::new(transport(memory.clone()), Membership::new(&profile), event_loop.now());
+        let mut channel = Channel::new(
+            Role::Client,
+            transport(memory.clone()),
+            Membership::new(&profile),
+            event_loop.now(),
+        );
         channel.set_addresses(Addresses {
             peer: Self::PEER.parse().ok(),
             local: "192.0.2.2:80".parse().ok(),
@@ -64,8 +68,12 @@ impl EmbeddedChannel {
     /// Starts another stream on the same loop and in the same group. Its peer is silent.
     pub fn add_neighbour(&mut self, pipeline: Pipeline) -> ChannelId {
         let transport = Transport::Stream(Stream::Memory(Rc::default()));
-        let channel =
-            Channel::new(transport, Membership::new(&self.profile), self.event_loop.now());
+        let channel = Channel::new(
+            Role::Client,
+            transport,
+            Membership::new(&self.profile),
+            self.event_loop.now(),
+        );
         let id = self.event_loop.channels.insert(channel);
         self.event_loop.start(id, pipeline);
         self.run();

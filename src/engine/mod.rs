@@ -37,7 +37,7 @@ pub use attributes::Attributes;
 pub use backlog::Backlog;
 pub use bootstrap::{Bootstrap, Remote, StreamOptions};
 pub use budget::Budget;
-pub use channel::{Channel, ChannelId, Totals};
+pub use channel::{Channel, ChannelId, Role, Totals};
 pub use channel_group::{ChannelGroup, Profile};
 pub use closing::CloseMode;
 pub use context::{Context, OutboundContext};

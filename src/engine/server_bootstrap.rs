@@ -9,7 +9,7 @@ use socket2::Socket;
 use super::addresses::{Addresses, Peer};
 use super::attributes::Attributes;
 use super::bootstrap::StreamOptions;
-use super::channel::{Channel, ChannelId, State};
+use super::channel::{Channel, ChannelId, Role, State};
 use super::channel_group::{Membership, Profile};
 use super::closing::CloseMode;
 use super::event_loop::EventLoop;
@@ -141,7 +141,12 @@ impl EventLoop {
             }
             bound => Transport::Acceptor(Box::new(Acceptor::new(bound, bootstrap)?)),
         };
-        let id = self.register(Channel::new(transport, Membership::new(&profile), self.now()))?;
+        let id = self.register(Channel::new(
+            Role::Listener,
+            transport,
+            Membership::new(&profile),
+            self.now(),
+        ))?;
         self.start(id, pipeline);
         Ok(id)
     }
@@ -218,7 +223,7 @@ impl EventLoop {
             }
             Connection::Session(session) => (Transport::Session(session), None),
         };
-        let mut channel = Channel::new(transport, client.membership, self.now());
+        let mut channel = Channel::new(Role::Client, transport, client.membership, self.now());
         channel.serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
         channel.set_addresses(client.addresses);
         if !client.attributes.is_empty() {

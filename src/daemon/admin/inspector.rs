@@ -12,7 +12,7 @@ use super::report::{Connection, LoopStatus, Status};
 use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
 use crate::daemon::loops::{Loops, PATIENCE};
-use crate::engine::CloseMode;
+use crate::engine::{CloseMode, Role};
 use crate::stats::CloseReason;
 use crate::values::unknown_name;
 
@@ -114,7 +114,7 @@ impl Operations for Inspector {
         let found = self.loops.ask(move |event_loop| {
             let found = event_loop
                 .channels()
-                .find(|(_, channel)| channel.serial() == id && id > 0)
+                .find(|(_, channel)| channel.role() == Role::Client && channel.serial() == id)
                 .map(|(id, _)| id);
             found
                 .map(|channel| event_loop.close(channel, CloseReason::Killed, CloseMode::Immediate))

@@ -9,7 +9,7 @@ use super::report::{
     Connection, ListenerStatus, ServerState, ServerStatus, Stalled, UpstreamStatus,
 };
 use super::tap::Tap;
-use crate::engine::{Channel, ChannelGroup, EventLoop, kernel_drops};
+use crate::engine::{Channel, ChannelGroup, EventLoop, Role, kernel_drops};
 use crate::handlers::FrameDestination;
 use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
 use crate::upstream::{Member, Pool};
@@ -143,8 +143,10 @@ fn server(Member { server, weight, backup, .. }: &Member) -> ServerStatus {
 
 /// The clients on one loop.
 pub fn connections(event_loop: &mut EventLoop) -> Vec<Connection> {
-    let clients =
-        event_loop.channels().map(|(_, channel)| channel).filter(|channel| channel.serial() > 0);
+    let clients = event_loop
+        .channels()
+        .map(|(_, channel)| channel)
+        .filter(|channel| channel.role() == Role::Client);
     clients.map(|client| connection(event_loop, client)).collect()
 }
 

@@ -7,7 +7,7 @@ use bytes::Buf;
 
 use super::Transport;
 use super::sys::{DatagramBatch, Envelope, kernel_drops};
-use crate::engine::channel::{ChannelId, State};
+use crate::engine::channel::{ChannelId, Role, State};
 use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::flow::Pause;
@@ -118,8 +118,7 @@ impl EventLoop {
         let Some(channel) = self.channels.get_mut(id) else { return };
         channel.count_read(datagram.data.len(), now);
         // A connected socket stops reading when it is paused, and what it has read is within bounds.
-        let is_full =
-            (channel.is_paused() || over_budget) && !channel.state.contains(State::DIALLED);
+        let is_full = (channel.is_paused() || over_budget) && channel.role != Role::Server;
         if channel.is_closing() || is_full {
             let reason = if is_full { Dropped::QueueFull } else { Dropped::Closed };
             tracing::warn!(on = %channel.group().name(), peer = %channel.peer(), %reason, "datagram dropped");
