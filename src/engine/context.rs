@@ -146,7 +146,7 @@ impl Context<'_> {
 
     /// Replaces this handler, found by its name, with `successors`, of which there may be none.
     pub fn replace_self(&mut self, successors: Pipeline) {
-        self.edit(Edit::Replace(self.place.name, successors));
+        self.edit(Edit::Replace(self.place.name.into(), successors));
     }
 
     /// Whether an edit waits for this dispatch to end. A decoder then stops, and keeps the rest of its input.

@@ -135,9 +135,6 @@ impl FramingId {
     }
 }
 
-/// The name of a pipeline's framer, whichever that is, so that other handlers can be placed around it.
-pub const FRAMER: &str = "framer";
-
 /// The writing half of a framer.
 pub trait Encoder: Send + Sync {
     fn id(&self) -> FramingId;

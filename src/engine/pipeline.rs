@@ -76,13 +76,41 @@ pub trait Outbound {
     }
 }
 
+/// What a handler does, for code that places other handlers around it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HandlerRole {
+    /// It splits the input into frames.
+    Framer,
+    /// It will replace itself with the handlers of the route that it chooses.
+    Router,
+}
+
+/// Selects the first handler from the head that has a role or a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Selector {
+    Role(HandlerRole),
+    Name(&'static str),
+}
+
+impl From<HandlerRole> for Selector {
+    fn from(role: HandlerRole) -> Self {
+        Self::Role(role)
+    }
+}
+
+impl From<&'static str> for Selector {
+    fn from(name: &'static str) -> Self {
+        Self::Name(name)
+    }
+}
+
 /// A change to a running pipeline. It is made once the current dispatch has ended, and not at all
-/// if no handler has the name.
+/// if no handler matches.
 pub enum Edit {
-    AddAfter(&'static str, Pipeline),
-    AddBefore(&'static str, Pipeline),
-    Replace(&'static str, Pipeline),
-    Remove(&'static str),
+    AddAfter(Selector, Pipeline),
+    AddBefore(Selector, Pipeline),
+    Replace(Selector, Pipeline),
+    Remove(Selector),
 }
 
 pub(super) struct Entry {
@@ -93,6 +121,7 @@ pub(super) struct Entry {
 /// What the engine keeps for a handler.
 pub(super) struct Place {
     pub name: &'static str,
+    pub role: Option<HandlerRole>,
     pub has_outbound: bool,
     pub timer: Option<TimerId>,
     pub held: u32,
@@ -128,6 +157,23 @@ impl Pipeline {
         self.push(name, Box::new(inbound), Some(Box::new(outbound)))
     }
 
+    /// Gives a role to the handler that was added last.
+    pub fn with_role(&mut self, role: HandlerRole) -> &mut Self {
+        if let Some(entry) = self.inbound.last_mut() {
+            entry.place.role = Some(role);
+        }
+        self
+    }
+
+    pub fn contains(&self, selector: impl Into<Selector>) -> bool {
+        self.position(selector.into()).is_some()
+    }
+
+    /// The role of the handler at the tail.
+    pub fn last_role(&self) -> Option<HandlerRole> {
+        self.inbound.last()?.place.role
+    }
+
     pub fn names(&self) -> impl DoubleEndedIterator<Item = &'static str> {
         self.inbound.iter().map(|entry| entry.place.name)
     }
@@ -148,7 +194,8 @@ impl Pipeline {
         handler: Box<dyn Inbound>,
         outbound: Option<Box<dyn Outbound>>,
     ) -> &mut Self {
-        let place = Place { name, has_outbound: outbound.is_some(), timer: None, held: 0 };
+        let place =
+            Place { name, role: None, has_outbound: outbound.is_some(), timer: None, held: 0 };
         // Spare capacity would be paid for by every idle connection.
         self.inbound.reserve_exact(1);
         self.inbound.push(Entry { handler, place });
@@ -159,14 +206,20 @@ impl Pipeline {
         self
     }
 
+    fn position(&self, selector: Selector) -> Option<usize> {
+        self.inbound.iter().position(|Entry { place, .. }| match selector {
+            Selector::Role(role) => place.role == Some(role),
+            Selector::Name(name) => place.name == name,
+        })
+    }
+
     /// Where an edit applies, whether the handler there leaves, and what comes in.
     pub(super) fn locate(&self, edit: Edit) -> Option<(usize, bool, Pipeline)> {
-        let position = |name| self.names().position(|known| known == name);
         Some(match edit {
-            Edit::AddAfter(name, addition) => (position(name)? + 1, false, addition),
-            Edit::AddBefore(name, addition) => (position(name)?, false, addition),
-            Edit::Replace(name, addition) => (position(name)?, true, addition),
-            Edit::Remove(name) => (position(name)?, true, Pipeline::default()),
+            Edit::AddAfter(selector, addition) => (self.position(selector)? + 1, false, addition),
+            Edit::AddBefore(selector, addition) => (self.position(selector)?, false, addition),
+            Edit::Replace(selector, addition) => (self.position(selector)?, true, addition),
+            Edit::Remove(selector) => (self.position(selector)?, true, Pipeline::default()),
         })
     }
 

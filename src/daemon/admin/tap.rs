@@ -9,7 +9,7 @@ use arc_swap::ArcSwap;
 use super::operations::TapStream;
 use super::report::{Direction, Tapped};
 use crate::engine::{
-    Channel, ChannelGroup, Context, Edit, EventLoop, FRAMER, Inbound, Message, Outbound,
+    Channel, ChannelGroup, Context, Edit, EventLoop, HandlerRole, Inbound, Message, Outbound,
     OutboundContext, Pipeline,
 };
 
@@ -82,16 +82,16 @@ impl Tap {
 
     /// Right after the framer if there is one. A pipeline that has yet to be routed gets it with its route.
     fn edit_for(self: &Arc<Self>, pipeline: &Pipeline) -> Option<Edit> {
-        let last = pipeline
-            .names()
-            .next_back()
-            .filter(|&last| last != "route" && !pipeline.names().any(|name| name == NAME))?;
+        if pipeline.last_role() == Some(HandlerRole::Router) || pipeline.contains(NAME) {
+            return None;
+        }
+        let last = pipeline.names().next_back()?;
         let mut addition = Pipeline::default();
         addition.add_duplex(NAME, Tapping(self.clone()), Tapping(self.clone()));
-        Some(if pipeline.names().any(|name| name == FRAMER) {
-            Edit::AddAfter(FRAMER, addition)
+        Some(if pipeline.contains(HandlerRole::Framer) {
+            Edit::AddAfter(HandlerRole::Framer.into(), addition)
         } else {
-            Edit::AddBefore(last, addition)
+            Edit::AddBefore(last.into(), addition)
         })
     }
 
@@ -118,7 +118,7 @@ impl Inbound for Tapping {
         if self.0.is_watched() {
             self.0.show(ctx.channel(), Direction::In, message);
         } else {
-            ctx.edit(Edit::Remove(NAME));
+            ctx.edit(Edit::Remove(NAME.into()));
         }
         ctx.fire_read(message);
     }

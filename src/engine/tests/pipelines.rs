@@ -8,7 +8,7 @@ fn events_run_to_the_tail_and_writes_back_from_their_handler() {
     let mut channel = EmbeddedChannel::stream(|pipeline| {
         *pipeline = journal.probes(&["a", "b"]);
         pipeline.add("echo", on_read(echo));
-        pipeline.apply(Edit::AddAfter("echo", journal.probes(&["c"])));
+        pipeline.apply(Edit::AddAfter("echo".into(), journal.probes(&["c"])));
     });
     assert_eq!(journal.take(), "a added, b added, c added, a Active, b Active, c Active");
     channel.feed(b"x");
@@ -23,17 +23,17 @@ fn edits_make_their_lifecycle_calls_and_move_both_halves() {
     let journal = Journal::default();
     let mut channel = journal.channel(&["a", "b"]);
     for (edit, expected) in [
-        (Edit::AddAfter("a", journal.probes(&["c"])), "c added, b write, c write, a write"),
+        (Edit::AddAfter("a".into(), journal.probes(&["c"])), "c added, b write, c write, a write"),
         (
-            Edit::AddBefore("a", journal.probes(&["d"])),
+            Edit::AddBefore("a".into(), journal.probes(&["d"])),
             "d added, b write, c write, a write, d write",
         ),
-        (Edit::Remove("a"), "a removed, b write, c write, d write"),
+        (Edit::Remove("a".into()), "a removed, b write, c write, d write"),
         (
-            Edit::Replace("c", journal.probes(&["e"])),
+            Edit::Replace("c".into(), journal.probes(&["e"])),
             "e added, c removed, b write, e write, d write",
         ),
-        (Edit::Replace("none", journal.probes(&["f"])), "b write, e write, d write"),
+        (Edit::Replace("none".into(), journal.probes(&["f"])), "b write, e write, d write"),
     ] {
         channel.event_loop.edit(channel.id(), edit);
         channel.run();
@@ -47,10 +47,12 @@ fn an_edit_waits_for_the_end_of_the_dispatch() {
     let journal = Journal::default();
     let mut channel = EmbeddedChannel::stream(|pipeline| {
         let editor = on_read(|ctx, message| {
-            ctx.edit(Edit::Remove("a"));
+            ctx.edit(Edit::Remove("a".into()));
             ctx.fire_read(message);
         });
-        pipeline.add("editor", editor).apply(Edit::AddAfter("editor", journal.probes(&["a"])));
+        pipeline
+            .add("editor", editor)
+            .apply(Edit::AddAfter("editor".into(), journal.probes(&["a"])));
     });
     channel.feed(b"x");
     assert_eq!(journal.take(), "a added, a Active, a read, a removed");
@@ -72,7 +74,7 @@ fn a_removed_handler_takes_its_timer_and_its_held_bytes_along() {
     };
     channel.feed(b"x");
     assert_eq!(state(&channel), ((100, 100), true));
-    channel.event_loop.edit(channel.id(), Edit::Remove("holder"));
+    channel.event_loop.edit(channel.id(), Edit::Remove("holder".into()));
     channel.run();
     assert_eq!(state(&channel), ((0, 0), false));
 }

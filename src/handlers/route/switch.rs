@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::matching::{Choice, Client, Table};
-use crate::engine::{Context, Initializer, Pipeline};
+use crate::engine::{Context, HandlerRole, Initializer, Pipeline};
 use crate::handlers::admission::preamble::{Cutoff, Examiner, Preamble, Verdict};
 use crate::stats::Refusal;
 use crate::values::Timeout;
@@ -17,7 +17,9 @@ pub struct Routes {
 pub fn prepare(name: &'static str, routes: Routes, timeout: Timeout) -> Initializer {
     let routes = Arc::new(routes);
     Arc::new(move |pipeline| {
-        pipeline.add(name, Preamble::new(Switch { routes: routes.clone(), client: None }, timeout));
+        pipeline
+            .add(name, Preamble::new(Switch { routes: routes.clone(), client: None }, timeout))
+            .with_role(HandlerRole::Router);
     })
 }
 

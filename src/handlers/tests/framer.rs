@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use crate::engine::Frames;
 use crate::engine::{
-    CloseMode, Context, Edit, EmbeddedChannel, Event, FRAMER, Inbound, Message, Pause, Pipeline,
+    CloseMode, Context, Edit, EmbeddedChannel, Event, HandlerRole, Inbound, Message, Pause,
+    Pipeline,
 };
 use crate::framing::tests::framer;
 use crate::handlers::frames::install::install;
@@ -119,7 +120,7 @@ fn a_framer_replaced_in_mid_buffer_hands_on_the_rest() {
     for at in 1..input.len() {
         let mut successor = Pipeline::default();
         install(&framer("varint"), &mut successor, false);
-        let mut channel = edited("line", Edit::Replace(FRAMER, successor));
+        let mut channel = edited("line", Edit::Replace(HandlerRole::Framer.into(), successor));
         channel.feed(&input[..at]);
         channel.feed(&input[at..]);
         assert_eq!(channel.take_output(), b"hello\n\x03a\nb\x02\n\n");
@@ -132,7 +133,7 @@ fn a_framer_replaced_in_mid_buffer_hands_on_the_rest() {
 fn a_removed_framer_hands_on_its_unfinished_frame() {
     let mut channel = stream("line", echo);
     channel.feed(b"a\nbc");
-    channel.event_loop.edit(channel.id(), Edit::Remove(FRAMER));
+    channel.event_loop.edit(channel.id(), Edit::Remove(HandlerRole::Framer.into()));
     channel.run();
     assert_eq!(channel.take_output(), b"a\nbc");
     assert_eq!(channel.channel().unwrap().held(), 0);
@@ -148,7 +149,7 @@ fn a_framer_goes_on_after_an_edit_elsewhere() {
             ctx.write(message);
         }),
     );
-    let mut channel = edited("line", Edit::AddAfter(FRAMER, addition));
+    let mut channel = edited("line", Edit::AddAfter(HandlerRole::Framer.into(), addition));
     channel.feed(b"a\nb\nc");
     assert_eq!(channel.take_output(), b"a\nb\nb\n");
     channel.feed(b"\n");

@@ -67,7 +67,7 @@ pub struct Dialled {
 impl Dialled {
     pub fn start(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
         if self.is_tunnelled {
-            event_loop.edit(self.id, Edit::Replace(tunnel::NAME, pipeline));
+            event_loop.edit(self.id, Edit::Replace(tunnel::NAME.into(), pipeline));
         } else {
             event_loop.start(self.id, pipeline);
         }

@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use super::link::LinkId;
 use super::table::Dealer;
-use crate::engine::{CloseMode, Context, Edit, Event, FRAMER, Inbound, Message, Pipeline};
+use crate::engine::{CloseMode, Context, Edit, Event, HandlerRole, Inbound, Message, Pipeline};
 use crate::stats::{CloseReason, Stat};
 use crate::upstream::pool::Pool;
 
 /// Drops replies before any framer sees them: they need not be in its framing, and must not end the connection.
 pub fn discard_replies(pipeline: &mut Pipeline, pool: &Arc<Pool>) {
     let sink = ReplySink(pool.clone());
-    if pipeline.names().any(|name| name == FRAMER) {
+    if pipeline.contains(HandlerRole::Framer) {
         let mut before = Pipeline::default();
         before.add("replies", sink);
-        pipeline.apply(Edit::AddBefore(FRAMER, before));
+        pipeline.apply(Edit::AddBefore(HandlerRole::Framer.into(), before));
     } else {
         pipeline.add("replies", sink);
     }
