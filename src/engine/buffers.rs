@@ -2,15 +2,13 @@
 
 use bytes::BytesMut;
 
+use super::buffer_pool::Reusable;
 use super::transport::{Envelope, Pipe};
 
 /// The size of a loop's one read buffer, and so of the largest read.
 pub(super) const READ_BUFFER: usize = 1 << 20;
 /// The largest read unless a pipeline asks for more. A stalled channel may be left holding one.
 pub(super) const USUAL_READ: usize = 256 << 10;
-
-const POOLED_OUTBOXES: usize = 1024;
-const POOLED_BYTES: usize = 4 << 20;
 
 /// Output that the kernel has not taken yet.
 #[derive(Default)]
@@ -45,40 +43,21 @@ impl Outbox {
         let slack = self.bytes.capacity() - self.bytes.len();
         (std::mem::replace(&mut self.slack, slack), slack)
     }
-
-    fn footprint(&self) -> usize {
-        self.bytes.capacity() + self.datagrams.capacity() * size_of::<Envelope>()
-    }
 }
 
-#[derive(Default)]
-pub(super) struct OutboxPool {
-    #[expect(
-        clippy::vec_box,
-        reason = "channels keep the box, so that an idle one pays for a pointer only"
-    )]
-    free: Vec<Box<Outbox>>,
-    bytes: usize,
-}
-
-impl OutboxPool {
+/// Channels keep the box, so that an idle one pays for a pointer only.
+impl Reusable for Box<Outbox> {
     #[inline]
-    pub fn take(&mut self) -> Box<Outbox> {
-        let outbox = self.free.pop().unwrap_or_default();
-        self.bytes -= outbox.footprint();
-        outbox
-    }
-
-    #[inline]
-    pub fn give_back(&mut self, mut outbox: Box<Outbox>) {
-        outbox.bytes.clear();
-        outbox.datagrams.clear();
+    fn reset(&mut self) {
+        self.bytes.clear();
+        self.datagrams.clear();
         // Asking for more than is left makes the buffer take back what has been written out of it.
-        let _ = outbox.bytes.try_reclaim(outbox.bytes.capacity() + 1);
-        if self.free.len() < POOLED_OUTBOXES && self.bytes + outbox.footprint() <= POOLED_BYTES {
-            self.bytes += outbox.footprint();
-            self.free.push(outbox);
-        }
+        let _ = self.bytes.try_reclaim(self.bytes.capacity() + 1);
+    }
+
+    #[inline]
+    fn footprint(&self) -> usize {
+        size_of::<Outbox>() + self.bytes.capacity() + self.datagrams.footprint()
     }
 }
 

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll};
 
 use super::budget::Budget;
-use super::buffers::{OutboxPool, READ_BUFFER};
+use super::buffers::READ_BUFFER;
 use super::channel::{Channel, ChannelId, State};
 use super::channel_table::Channels;
 use super::dispatch::Deferred;
@@ -55,7 +55,6 @@ pub struct EventLoop {
     pub(super) awaiting_keepalive: Vec<(ChannelId, Duration)>,
     pub(super) read_buffer: Box<[u8]>,
     pub(super) datagram_batch: Option<Box<DatagramBatch>>,
-    pub(super) outboxes: OutboxPool,
     pub(super) pipes: PipePool,
     pub(super) settings: Arc<LoopSettings>,
     pub(super) unpublished: isize,
@@ -83,7 +82,6 @@ impl EventLoop {
             awaiting_keepalive: Vec::new(),
             read_buffer: vec![0; READ_BUFFER].into(),
             datagram_batch: None,
-            outboxes: OutboxPool::default(),
             pipes: PipePool::default(),
             settings,
             unpublished: 0,

@@ -1,5 +1,6 @@
 //! Flow control: pausing input, water marks on output, and coupling two channels.
 
+use super::buffer_pool;
 use super::channel::{ChannelId, State};
 use super::dispatch::Deferred;
 use super::event_loop::EventLoop;
@@ -91,7 +92,7 @@ impl EventLoop {
             && let Some(mut outbox) = channel.outbox.take()
         {
             slack = std::mem::take(&mut outbox.slack);
-            self.outboxes.give_back(outbox);
+            buffer_pool::give(outbox);
             self.complete_flush(id, true);
         }
         self.charge(before + slack, queued);

@@ -9,6 +9,7 @@ mod attributes;
 mod backlog;
 mod bootstrap;
 mod budget;
+pub mod buffer_pool;
 mod buffers;
 mod channel;
 mod channel_group;

@@ -1,13 +1,11 @@
 //! Cuts a stream into batches of frames. Whole frames stay where they were read; only a frame that
 //! straddles reads is copied.
 
-use std::cell::Cell;
 use std::mem;
 
-use super::buffer_pool;
 use super::rules::Rules;
 use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen};
-use crate::engine::{Frames, FramingId, Span};
+use crate::engine::{Frames, FramingId, Span, buffer_pool};
 
 /// A frame that could not be passed on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +29,7 @@ pub enum FaultKind {
     TimedOut,
 }
 
-/// Room for the result of a cut. A thread reuses one for all its connections.
+/// Room for the result of a cut. Its memory comes from the buffer pool.
 pub struct Batch {
     spans: Vec<Span>,
     /// A frame that was put together from several reads.
@@ -40,17 +38,13 @@ pub struct Batch {
     pub limit: usize,
 }
 
-thread_local! {
-    static SPANS: Cell<Vec<Span>> = const { Cell::new(Vec::new()) };
-}
-
 impl Batch {
     pub fn new(limit: usize) -> Self {
-        Self { spans: SPANS.take(), joined: Vec::new(), limit }
+        Self { spans: buffer_pool::take(), joined: Vec::new(), limit }
     }
 
     fn single(&mut self, frame: Vec<u8>, span: Span, framing: FramingId) -> Frames<'_> {
-        buffer_pool::give(mem::replace(&mut self.joined, frame));
+        buffer_pool::give_sized(mem::replace(&mut self.joined, frame));
         self.spans.clear();
         self.spans.push(span);
         Frames { data: &self.joined, spans: &self.spans, framing }
@@ -59,8 +53,8 @@ impl Batch {
 
 impl Drop for Batch {
     fn drop(&mut self) {
-        SPANS.set(mem::take(&mut self.spans));
-        buffer_pool::give(mem::take(&mut self.joined));
+        buffer_pool::give(mem::take(&mut self.spans));
+        buffer_pool::give_sized(mem::take(&mut self.joined));
     }
 }
 
@@ -242,12 +236,12 @@ impl Decoder {
         self.received += part.len() as u64;
         let seen = Seen { earlier: &self.held, fresh: part };
         if self.skipping && seen.len() > 2 * EDGE {
-            let mut edges = buffer_pool::take(2 * EDGE);
+            let mut edges = buffer_pool::take_sized(2 * EDGE);
             let positions = (0..EDGE).chain(seen.len() - EDGE..seen.len());
             edges.extend(positions.filter_map(|position| seen.get(position)));
-            buffer_pool::give(mem::replace(&mut self.held, edges));
+            buffer_pool::give_sized(mem::replace(&mut self.held, edges));
         } else {
-            buffer_pool::extend(&mut self.held, part);
+            buffer_pool::extend_sized(&mut self.held, part);
         }
     }
 
@@ -274,7 +268,7 @@ impl Decoder {
     /// Drops the unfinished frame, and reports it unless it was reported as oversize before.
     pub fn abandon(&mut self) -> Option<Fault> {
         let fault = self.fault(FaultKind::Unfinished);
-        buffer_pool::give(self.take_held()?);
+        buffer_pool::give_sized(self.take_held()?);
         Some(fault)
     }
 
@@ -282,7 +276,7 @@ impl Decoder {
     pub fn take_held(&mut self) -> Option<Vec<u8>> {
         let Self { held, skipping, .. } = mem::replace(self, Self::at(self.offset));
         if skipping || held.is_empty() {
-            buffer_pool::give(held);
+            buffer_pool::give_sized(held);
             return None;
         }
         Some(held)

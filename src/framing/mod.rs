@@ -3,7 +3,6 @@
 //! Each framer is a pure [`Framing`](scan::Framing): it says where a frame ends, and wraps a payload.
 //! The [`Decoder`] holds the state between reads, for every framer alike.
 
-mod buffer_pool;
 mod codec;
 mod decoder;
 mod delimiter;

@@ -7,6 +7,7 @@ use bytes::Buf;
 
 use super::Transport;
 use super::sys::{DatagramBatch, Envelope, kernel_drops};
+use crate::engine::buffer_pool;
 use crate::engine::channel::{ChannelId, Role, State};
 use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
@@ -153,7 +154,7 @@ impl EventLoop {
             self.mark_dirty(owner);
         }
         self.channels[id].count_frames_out(1);
-        let outbox = self.channels[owner].outbox.get_or_insert_with(|| self.outboxes.take());
+        let outbox = self.channels[owner].outbox.get_or_insert_with(buffer_pool::take);
         outbox.bytes.extend_from_slice(payload);
         outbox.datagrams.push(Envelope { length: payload.len(), route });
         self.outbox_changed(owner, before);

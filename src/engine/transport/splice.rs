@@ -9,6 +9,7 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 
 use super::Transport;
+use crate::engine::buffer_pool;
 use crate::engine::channel::{Channel, ChannelId, State};
 use crate::engine::event_loop::EventLoop;
 use crate::stats::Stat;
@@ -127,7 +128,7 @@ impl EventLoop {
         source.count_read(moved, now);
         self.count_for_client(id, Stat::SplicedBytes, moved);
         pipe.length = moved;
-        self.channels[sink_id].outbox.insert(self.outboxes.take()).pipe = Some(pipe);
+        self.channels[sink_id].outbox.insert(buffer_pool::take()).pipe = Some(pipe);
         let outcome = self.drain_pipe(sink_id);
         self.outbox_changed(sink_id, 0);
         if let Err(error) = outcome {

@@ -12,6 +12,7 @@ use socket2::Socket;
 use super::Transport;
 use super::local::ResetFlag;
 use super::memory::Memory;
+use crate::engine::buffer_pool;
 use crate::engine::buffers::USUAL_READ;
 use crate::engine::channel::{Channel, ChannelId, State};
 use crate::engine::closing::CloseMode;
@@ -203,7 +204,7 @@ impl EventLoop {
             }
         }
         if !bytes.is_empty() {
-            let outbox = self.channels[id].outbox.get_or_insert_with(|| self.outboxes.take());
+            let outbox = self.channels[id].outbox.get_or_insert_with(buffer_pool::take);
             outbox.bytes.extend_from_slice(bytes);
         }
         self.outbox_changed(id, before);

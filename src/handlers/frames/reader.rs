@@ -1,21 +1,14 @@
 //! The inbound half of a framer on a stream.
 
-use std::cell::RefCell;
 use std::mem;
 use std::sync::Arc;
 
 use super::report::{BATCH_LIMIT, pass_on, report};
+use crate::engine::buffer_pool::{self, Reusable};
 use crate::engine::{CloseMode, Context, Event, Inbound, Message};
 use crate::framing::Codec;
 use crate::framing::{Batch, Decoder, Fault, FaultKind};
 use crate::stats::CloseReason;
-
-const MOST_SPARE: usize = 1024;
-
-thread_local! {
-    #[expect(clippy::vec_box, reason = "connections keep the box")]
-    static SPARE: RefCell<Vec<Box<Work>>> = const { RefCell::new(Vec::new()) };
-}
 
 pub struct StreamReader {
     codec: Arc<dyn Codec>,
@@ -33,6 +26,16 @@ struct Work {
     postponed: Vec<u8>,
     /// How much of `postponed` has been cut since.
     done: usize,
+}
+
+impl Reusable for Box<Work> {
+    fn reset(&mut self) {
+        **self = Work::default();
+    }
+
+    fn footprint(&self) -> usize {
+        size_of::<Work>()
+    }
 }
 
 /// Queued behind a pipeline edit, for a framer that the edit leaves in place.
@@ -55,7 +58,7 @@ impl StreamReader {
         job: impl FnOnce(&mut Work, &dyn Codec, &mut Context<'_>),
     ) {
         let mut work = self.work.take().unwrap_or_else(|| {
-            let mut work = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+            let mut work: Box<Work> = buffer_pool::take();
             work.decoder = Decoder::at(self.offset);
             work
         });
@@ -69,7 +72,7 @@ impl StreamReader {
             self.work = Some(work);
         } else {
             self.offset = work.decoder.frame_offset();
-            SPARE.with_borrow_mut(|spare| spare.extend((spare.len() < MOST_SPARE).then_some(work)));
+            buffer_pool::give(work);
         }
     }
 }

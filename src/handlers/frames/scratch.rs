@@ -1,17 +1,7 @@
 //! Room in which a handler builds a batch of frames, lent by the thread for one dispatch.
 
-use std::cell::RefCell;
+use crate::engine::{Span, buffer_pool};
 
-use crate::engine::Span;
-
-const LARGEST_KEPT: usize = 4 << 20;
-
-thread_local! {
-    /// A stack, as a handler that has borrowed one may call another that does.
-    static SPARE: RefCell<Vec<Scratch>> = const { RefCell::new(Vec::new()) };
-}
-
-#[derive(Default)]
 pub struct Scratch {
     pub data: Vec<u8>,
     pub spans: Vec<Span>,
@@ -20,12 +10,10 @@ pub struct Scratch {
 impl Scratch {
     /// `job` finds it empty.
     pub fn lend(job: impl FnOnce(&mut Self)) {
-        let mut scratch = SPARE.with_borrow_mut(Vec::pop).unwrap_or_default();
+        let mut scratch = Self { data: buffer_pool::take(), spans: buffer_pool::take() };
         job(&mut scratch);
-        if scratch.data.capacity() <= LARGEST_KEPT {
-            scratch.clear();
-            SPARE.with_borrow_mut(|spare| spare.push(scratch));
-        }
+        buffer_pool::give(scratch.data);
+        buffer_pool::give(scratch.spans);
     }
 
     pub fn clear(&mut self) {

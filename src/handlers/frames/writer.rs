@@ -1,20 +1,16 @@
 //! The outbound half of a framer on a stream.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
 use super::report::log_too_late;
-use crate::engine::{CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Span};
+use crate::engine::{
+    CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Span, buffer_pool,
+};
 use crate::framing::Codec;
 use crate::stats::{CloseReason, Dropped};
 
 /// Encoded frames are passed on in pieces of about this size, which stay in the cache.
 const PIECE: usize = 32 << 10;
-const LARGEST_KEPT: usize = 4 << 20;
-
-thread_local! {
-    static ENCODED: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-}
 
 pub struct StreamWriter(pub Arc<dyn Codec>);
 
@@ -41,7 +37,7 @@ impl StreamWriter {
         ctx: &mut OutboundContext<'_>,
         frames: Frames<'_>,
     ) -> Result<(), (usize, EncodeError)> {
-        let mut encoded = ENCODED.take();
+        let mut encoded: Vec<u8> = buffer_pool::take();
         let mut written = 0;
         let mut outcome = Ok(());
         while written < frames.len() && outcome.is_ok() {
@@ -55,9 +51,7 @@ impl StreamWriter {
             }
         }
         ctx.count_frames_out(written);
-        if encoded.capacity() <= LARGEST_KEPT {
-            ENCODED.set(encoded);
-        }
+        buffer_pool::give(encoded);
         outcome
     }
 }

@@ -1,9 +1,8 @@
 //! Frames waiting for a server, already encoded, with their boundaries beside them.
 
-use std::cell::RefCell;
 use std::collections::VecDeque;
 
-use crate::engine::{Encoder, Frames, FramingId, Span};
+use crate::engine::{Encoder, Frames, FramingId, Span, buffer_pool};
 use crate::upstream::hashing::Slot;
 
 /// A segment is written in one call, and at most this much is held twice while a server is slow.
@@ -11,13 +10,6 @@ const SEGMENT: usize = 256 << 10;
 
 /// What a frame costs beside its bytes, so that empty frames cannot queue for free.
 pub const FRAME_OVERHEAD: usize = size_of::<Span>();
-
-/// What a loop keeps of written segments, so that a busy queue allocates nothing and an idle one holds nothing.
-const SPARE_BYTES: usize = 8 << 20;
-
-thread_local! {
-    static SPARE: RefCell<(Vec<Segment>, usize)> = RefCell::default();
-}
 
 pub struct Segment {
     pub data: Vec<u8>,
@@ -93,33 +85,20 @@ impl Segment {
         false
     }
 
-    fn footprint(&self) -> usize {
-        self.data.capacity() + self.spans.capacity() * FRAME_OVERHEAD
-    }
-
     #[cold]
     #[inline(never)]
     fn borrow_memory(&mut self) {
-        SPARE.with_borrow_mut(|(spare, bytes)| {
-            if let Some(segment) = spare.pop() {
-                *bytes -= segment.footprint();
-                *self = Self { framing: self.framing, ..segment };
-            }
-        });
+        (self.data, self.spans) = (buffer_pool::take(), buffer_pool::take());
+        if self.clients.capacity() == 0 {
+            self.clients = buffer_pool::take();
+        }
     }
 
     /// Gives a written segment's memory to the next one.
-    pub fn recycle(mut self) {
-        self.data.clear();
-        self.spans.clear();
-        self.clients.clear();
-        self.next = 0;
-        SPARE.with_borrow_mut(|(spare, bytes)| {
-            if *bytes + self.footprint() <= SPARE_BYTES {
-                *bytes += self.footprint();
-                spare.push(self);
-            }
-        });
+    pub fn recycle(self) {
+        buffer_pool::give(self.data);
+        buffer_pool::give(self.spans);
+        buffer_pool::give(self.clients);
     }
 }
 
