@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use pipewright::config::Source;
 use pipewright::engine::{
-    Bound, ChannelGroup, EventLoop, EventLoopGroup, Profile, ServerBootstrap,
+    Bound, ChannelGroup, EventLoop, EventLoopGroup, LoopDriver, Profile, ServerBootstrap,
 };
 use pipewright::handlers::{BuildContext, ReloadState, Target, Transport, prepare_listener};
 use pipewright::stats::Stat;
@@ -49,6 +49,7 @@ const LINES: &[u8] = b"one line\nand another\r\nand a third\n";
 
 /// One listener, and the server of its upstream `back`.
 struct Rig {
+    driver: LoopDriver,
     event_loop: EventLoop,
     clients: Arc<ChannelGroup>,
     address: SocketAddr,
@@ -80,7 +81,7 @@ impl Rig {
         let plan = Source::Embedded.parse(&config).unwrap();
         let (listener, options) = (&plan.listeners[0], &plan.upstreams[0].options);
 
-        let mut event_loop = EventLoop::new("test".into(), Arc::default()).unwrap();
+        let (driver, mut event_loop) = LoopDriver::new("test".into(), Arc::default()).unwrap();
         let workers = EventLoopGroup::of(vec![event_loop.handle().clone()]);
         let pool = Pool::new("back", options, None, &Network::new(workers.clone()).unwrap());
         pool.configure(options, None);
@@ -91,14 +92,14 @@ impl Rig {
         let clients = ChannelGroup::new("front", Arc::default());
         let profile = Profile::new(clients.clone(), &listener.socket, None);
         let bootstrap = ServerBootstrap::new(workers, profile, child);
-        event_loop.listen(bootstrap, Bound::Tcp(Arc::new(front.into()))).unwrap();
-        Self { event_loop, clients, address, server, received: vec![0; 1 << 20] }
+        bootstrap.listen(&mut event_loop, Bound::Tcp(Arc::new(front.into()))).unwrap();
+        Self { driver, event_loop, clients, address, server, received: vec![0; 1 << 20] }
     }
 
     fn turn_until<T>(&mut self, mut outcome: impl FnMut(&mut Self) -> Option<T>) -> T {
         let deadline = Instant::now() + Duration::from_secs(30);
         loop {
-            self.event_loop.turn(Some(Duration::ZERO));
+            self.driver.turn(&mut self.event_loop, Some(Duration::ZERO));
             if let Some(outcome) = outcome(self) {
                 return outcome;
             }

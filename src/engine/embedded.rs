@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::addresses::Addresses;
 use super::channel::{Channel, ChannelId, Role, State};
 use super::channel_group::{Membership, Profile};
+use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::message::{Frames, Message, Span};
 use super::pipeline::Pipeline;
@@ -16,6 +17,7 @@ use crate::stats::{CloseReason, Counters};
 
 pub struct EmbeddedChannel {
     pub event_loop: EventLoop,
+    driver: LoopDriver,
     id: ChannelId,
     profile: Arc<Profile>,
     memory: Rc<RefCell<Memory>>,
@@ -38,8 +40,8 @@ impl EmbeddedChannel {
         transport: fn(Rc<RefCell<Memory>>) -> Transport,
         build: impl FnOnce(&mut Pipeline),
     ) -> Self {
-        let mut event_loop =
-            EventLoop::new("embedded".into(), Arc::default()).expect("an epoll descriptor");
+        let (driver, mut event_loop) =
+            LoopDriver::new("embedded".into(), Arc::default()).expect("an epoll descriptor");
         let (memory, closed) =
             (Rc::<RefCell<Memory>>::default(), Rc::<RefCell<Option<CloseReason>>>::default());
         let profile = Profile::standalone("embedded");
@@ -57,7 +59,7 @@ impl EmbeddedChannel {
         let mut pipeline = Pipeline::default();
         build(&mut pipeline);
         event_loop.start(id, pipeline);
-        let mut embedded = Self { event_loop, id, profile, memory, closed: closed.clone() };
+        let mut embedded = Self { event_loop, driver, id, profile, memory, closed: closed.clone() };
         embedded
             .event_loop
             .on_closed(id, move |_, channel| *closed.borrow_mut() = channel.close_reason());
@@ -129,9 +131,9 @@ impl EmbeddedChannel {
 
     /// Turns the loop until it has nothing left to do.
     pub fn run(&mut self) {
-        self.event_loop.work();
-        while self.event_loop.has_work() {
-            self.event_loop.work();
+        self.driver.work(&mut self.event_loop);
+        while self.driver.has_work(&self.event_loop) {
+            self.driver.work(&mut self.event_loop);
         }
     }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use mio::{Poll, Token, Waker};
 
+use super::driver::LoopDriver;
 use super::event_loop::{EventLoop, LoopSettings};
 use super::promise::Pending;
 
@@ -87,10 +88,10 @@ impl EventLoopGroup {
             let (name, settings) = (format!("{name}-{number}"), settings.clone());
             let (started, outcome) = channel();
             thread::Builder::new().name(name.clone()).spawn(move || {
-                match EventLoop::new(name, settings) {
-                    Ok(event_loop) => {
+                match LoopDriver::new(name, settings) {
+                    Ok((driver, event_loop)) => {
                         let _ = started.send(Ok(event_loop.handle().clone()));
-                        let _ = catch_unwind(AssertUnwindSafe(|| event_loop.run()));
+                        let _ = catch_unwind(AssertUnwindSafe(|| driver.run(event_loop)));
                         // Only the engine's own panic gets here. Clients would go on being dealt
                         // to the dead loop, and a supervisor can restart only a process that ends.
                         thread::sleep(LAST_WORDS);

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::channel::ChannelId;
+use super::channel::{Channel, ChannelId};
 use super::event_loop::EventLoop;
 use super::flow::Pause;
 
@@ -78,12 +78,10 @@ pub(super) enum Direction {
 #[derive(Default)]
 pub(super) struct Pacer([Option<Pace>; 2]);
 
-impl EventLoop {
+impl Channel {
     /// Limits a stream to so many bytes a second each way. Of two limits, the lower holds.
-    pub fn set_pace(&mut self, id: ChannelId, read: Option<usize>, write: Option<usize>) {
-        let now = self.now();
-        let Some(channel) = self.channels.get_mut(id) else { return };
-        let Pacer(paces) = channel.extras().pacer.get_or_insert_default();
+    pub fn set_pace(&mut self, read: Option<usize>, write: Option<usize>, now: Instant) {
+        let Pacer(paces) = self.extras().pacer.get_or_insert_default();
         for (pace, rate) in paces.iter_mut().zip([read, write]) {
             if let Some(rate) = rate
                 && pace.as_ref().is_none_or(|pace| pace.bucket.per_second > rate as f64)
@@ -92,7 +90,9 @@ impl EventLoop {
             }
         }
     }
+}
 
+impl EventLoop {
     #[inline]
     fn pace(&mut self, id: ChannelId, direction: Direction) -> Option<&mut Pace> {
         self.channels.get_mut(id)?.extras.as_mut()?.pacer.as_mut()?.0[direction as usize].as_mut()

@@ -127,30 +127,29 @@ impl ServerBootstrap {
 
     pub fn bind(&self, boss: &LoopHandle, bound: Bound) -> Pending<io::Result<ChannelId>> {
         let bootstrap = self.clone();
-        boss.submit(move |event_loop| event_loop.listen(bootstrap, bound))
+        boss.submit(move |event_loop| bootstrap.listen(event_loop, bound))
+    }
+
+    /// Like [`Self::bind`], from the thread of the loop.
+    pub fn listen(self, event_loop: &mut EventLoop, bound: Bound) -> io::Result<ChannelId> {
+        let profile = Profile::standalone(self.child_profile.group.name());
+        let pipeline = Pipeline::from_initializer(&self.parent);
+        let transport = match bound {
+            Bound::Udp(socket) => Transport::Sessions(Box::new(SessionTable::new(socket, self)?)),
+            bound => Transport::Acceptor(Box::new(Acceptor::new(bound, self)?)),
+        };
+        let id = event_loop.register(Channel::new(
+            Role::Listener,
+            transport,
+            Membership::new(&profile),
+            event_loop.now(),
+        ))?;
+        event_loop.start(id, pipeline);
+        Ok(id)
     }
 }
 
 impl EventLoop {
-    pub fn listen(&mut self, bootstrap: ServerBootstrap, bound: Bound) -> io::Result<ChannelId> {
-        let profile = Profile::standalone(bootstrap.child_profile.group.name());
-        let pipeline = Pipeline::from_initializer(&bootstrap.parent);
-        let transport = match bound {
-            Bound::Udp(socket) => {
-                Transport::Sessions(Box::new(SessionTable::new(socket, bootstrap)?))
-            }
-            bound => Transport::Acceptor(Box::new(Acceptor::new(bound, bootstrap)?)),
-        };
-        let id = self.register(Channel::new(
-            Role::Listener,
-            transport,
-            Membership::new(&profile),
-            self.now(),
-        ))?;
-        self.start(id, pipeline);
-        Ok(id)
-    }
-
     /// Gives a listening channel new settings and handlers. Its children keep theirs.
     pub fn reconfigure(&mut self, id: ChannelId, bootstrap: ServerBootstrap) {
         let pipeline = Pipeline::from_initializer(&bootstrap.parent);

@@ -29,7 +29,8 @@ fn writability_changes_above_the_high_mark_and_at_the_low_one() {
     channel.write(Message::Bytes(&[0]));
     assert_eq!(journal.take(), "a write, a writable false");
 
-    channel.event_loop.set_pace(channel.id(), None, Some(10 << 10));
+    let (id, now) = (channel.id(), channel.event_loop.now());
+    channel.event_loop.channel_mut(id).unwrap().set_pace(None, Some(10 << 10), now);
     channel.set_stalled(false);
     channel.advance(3 * SECOND);
     assert!((33 << 10..40 << 10).contains(&channel.channel().unwrap().queued()));

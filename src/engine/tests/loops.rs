@@ -13,7 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How many of 1,000 waiting tasks run in a turn whose I/O took `io_time`.
 fn tasks_in_one_turn(io_ratio: u32, io_time: Duration) -> usize {
     let settings = LoopSettings { io_ratio: io_ratio.into(), ..LoopSettings::default() };
-    let mut event_loop = EventLoop::new("test".into(), Arc::new(settings)).unwrap();
+    let (mut driver, mut event_loop) = LoopDriver::new("test".into(), Arc::new(settings)).unwrap();
     let done = Arc::new(AtomicUsize::new(0));
     for done in vec![done.clone(); 1000] {
         event_loop.handle().execute(move |_| _ = done.fetch_add(1, Relaxed));
@@ -21,10 +21,10 @@ fn tasks_in_one_turn(io_ratio: u32, io_time: Duration) -> usize {
     // A turn that begins in the future has spent no time on I/O, however slow the machine.
     event_loop.now =
         if io_time.is_zero() { event_loop.now + PATIENCE } else { event_loop.now - io_time };
-    event_loop.work();
+    driver.work(&mut event_loop);
     let in_one_turn = done.load(Relaxed);
-    while event_loop.has_work() {
-        event_loop.work();
+    while driver.has_work(&event_loop) {
+        driver.work(&mut event_loop);
     }
     assert_eq!(done.load(Relaxed), 1000);
     in_one_turn

@@ -171,7 +171,7 @@ mod tests {
         socket.set_nonblocking(true).unwrap();
         let workers = EventLoopGroup::of(vec![event_loop.handle().clone()]);
         let bootstrap = ServerBootstrap::new(workers, Profile::standalone("in"), Arc::new(|_| ()));
-        let id = event_loop.listen(bootstrap, Bound::Udp(Arc::new(socket))).unwrap();
+        let id = bootstrap.listen(event_loop, Bound::Udp(Arc::new(socket))).unwrap();
         for port in 1..=2000 {
             let route = Route { peer: SocketAddr::from(([127, 0, 0, 1], port)), local: None };
             event_loop.session_for(id, route).unwrap();

@@ -58,7 +58,8 @@ impl Inbound for Arc<Throttle> {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         if let Event::Active = event {
             let [read, write] = [self.read, self.write].map(|rate| rate.map(|rate| rate.0));
-            ctx.event_loop.set_pace(ctx.id(), read, write);
+            let now = ctx.now();
+            ctx.channel_mut().set_pace(read, write, now);
         }
         ctx.fire(event);
     }

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
 use super::*;
-use crate::engine::{Bound, ChannelGroup, EventLoop, EventLoopGroup, Profile, ServerBootstrap};
+use crate::engine::{Bound, ChannelGroup, EventLoopGroup, LoopDriver, Profile, ServerBootstrap};
 use crate::handlers::prepare_accept;
 use crate::stats::Stat;
 use crate::values::SocketOptions;
@@ -109,7 +109,7 @@ fn an_accept_pipeline_decides_before_a_channel_exists_and_its_permit_lasts_as_th
         &accept,
         &mut BuildContext::new(Transport::Stream, &mut ReloadState::default()),
     );
-    let mut event_loop = EventLoop::new("test".into(), Arc::default()).unwrap();
+    let (mut driver, mut event_loop) = LoopDriver::new("test".into(), Arc::default()).unwrap();
     let (workers, group) = (
         EventLoopGroup::of(vec![event_loop.handle().clone()]),
         ChannelGroup::new("front", Arc::default()),
@@ -119,9 +119,9 @@ fn an_accept_pipeline_decides_before_a_channel_exists_and_its_permit_lasts_as_th
     let socket = TcpListener::bind("127.0.0.1:0").unwrap();
     socket.set_nonblocking(true).unwrap();
     let address = socket.local_addr().unwrap();
-    event_loop.listen(bootstrap, Bound::Tcp(Arc::new(socket.into()))).unwrap();
+    bootstrap.listen(&mut event_loop, Bound::Tcp(Arc::new(socket.into()))).unwrap();
     let mut turn_until = |is_done: &dyn Fn() -> bool| {
-        let mut turns = (0..1000).map(|_| event_loop.turn(Some(SECOND / 100)));
+        let mut turns = (0..1000).map(|_| driver.turn(&mut event_loop, Some(SECOND / 100)));
         assert!(turns.any(|()| is_done()));
     };
 

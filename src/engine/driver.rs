@@ -1,0 +1,138 @@
+//! Runs a loop's turns: poll, handle I/O, run timers and tasks, write.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use mio::{Events, Poll};
+
+use super::channel::State;
+use super::event_loop::{EventLoop, LoopSettings};
+use super::group::{LoopHandle, RemoteTask};
+
+const EVENTS_A_TURN: usize = 256;
+/// Tasks run in batches of this many between looks at the clock, and at least one batch a turn.
+const TASK_BATCH: usize = 64;
+
+/// Turns the [`EventLoop`] that it was made with. Handlers and tasks get only the loop, so they
+/// cannot start a turn inside a turn.
+pub struct LoopDriver {
+    events: Events,
+    tasks: Receiver<RemoteTask>,
+    has_tasks: bool,
+}
+
+impl LoopDriver {
+    pub fn new(name: String, settings: Arc<LoopSettings>) -> io::Result<(Self, EventLoop)> {
+        let poll = Poll::new()?;
+        let (handle, tasks) = LoopHandle::new(name, &poll)?;
+        let event_loop = EventLoop::new(poll, handle, settings);
+        Ok((
+            Self { events: Events::with_capacity(EVENTS_A_TURN), tasks, has_tasks: false },
+            event_loop,
+        ))
+    }
+
+    pub(super) fn run(mut self, mut event_loop: EventLoop) -> ! {
+        crate::stats::claim_shard();
+        loop {
+            self.turn(&mut event_loop, None);
+        }
+    }
+
+    /// Waits for work, no longer than `longest`, and does it.
+    pub fn turn(&mut self, event_loop: &mut EventLoop, longest: Option<Duration>) {
+        let timeout = if self.has_work(event_loop) {
+            Some(Duration::ZERO)
+        } else {
+            let next_timer = event_loop
+                .timers
+                .next_deadline()
+                .map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            next_timer.into_iter().chain(longest).min()
+        };
+        if let Err(error) = event_loop.poll.poll(&mut self.events, timeout)
+            && error.kind() != io::ErrorKind::Interrupted
+        {
+            tracing::error!(%error, "cannot poll for events");
+        }
+        event_loop.now = Instant::now();
+        // All readiness is noted before any handler runs, so no token can have changed its owner.
+        for event in &self.events {
+            event_loop.note_readiness(event);
+        }
+        self.work(event_loop);
+    }
+
+    pub(super) fn has_work(&self, event_loop: &EventLoop) -> bool {
+        self.has_tasks
+            || !(event_loop.ready.is_empty()
+                && event_loop.dirty.is_empty()
+                && event_loop.deferred.is_empty()
+                && event_loop.turn_end.is_empty())
+    }
+
+    /// A turn, after its poll.
+    pub(super) fn work(&mut self, event_loop: &mut EventLoop) {
+        event_loop.settle();
+        // A channel that uses up its budget goes to the back, and waits for the next turn.
+        for _ in 0..event_loop.ready.len() {
+            let Some(id) = event_loop.ready.pop_front() else { break };
+            if let Some(channel) = event_loop.channels.get_mut(id) {
+                channel.state -= State::IN_READY_LIST;
+                event_loop.serve(id);
+                event_loop.settle();
+            }
+        }
+        Self::write_dirty(event_loop);
+        self.has_tasks |= event_loop.handle().take_mail_flag();
+        if self.has_tasks
+            || event_loop.timers.next_deadline().is_some_and(|deadline| deadline <= event_loop.now)
+        {
+            self.run_tasks(event_loop);
+            Self::write_dirty(event_loop);
+        }
+        event_loop.publish_charges();
+    }
+
+    fn write_dirty(event_loop: &mut EventLoop) {
+        for _ in 0..event_loop.turn_end.len() {
+            let Some(hook) = event_loop.turn_end.pop_front() else { break };
+            event_loop.shielded(|event_loop| hook.turn_end(event_loop));
+            event_loop.settle();
+        }
+        while let Some(id) = event_loop.dirty.pop_front() {
+            if let Some(channel) = event_loop.channels.get_mut(id) {
+                channel.state -= State::IN_DIRTY_LIST;
+                event_loop.write_out(id);
+                event_loop.settle();
+            }
+        }
+    }
+
+    fn run_tasks(&mut self, event_loop: &mut EventLoop) {
+        let io_ratio = event_loop.settings.io_ratio.load(Ordering::Relaxed).clamp(1, 100);
+        let started = Instant::now();
+        let allowed =
+            started.saturating_duration_since(event_loop.now) * (100 - io_ratio) / io_ratio;
+        loop {
+            for _ in 0..TASK_BATCH {
+                let ran_timer = event_loop.run_due_timer();
+                event_loop.settle();
+                let task = self.tasks.try_recv().ok();
+                self.has_tasks = task.is_some();
+                match task {
+                    Some(task) => event_loop.shielded(task),
+                    None if ran_timer => {}
+                    None => return,
+                }
+                event_loop.settle();
+            }
+            if io_ratio < 100 && started.elapsed() >= allowed {
+                return;
+            }
+        }
+    }
+}
