@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::message::{Frames, FramingId, Message, Span};
+use super::pipeline::message::{Frames, FramingId, Message, Span};
 
 #[derive(Default)]
 pub struct Backlog {

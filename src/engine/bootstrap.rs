@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
-use super::addresses::Addresses;
+use super::channel::addresses::Addresses;
+use super::channel::closing::CloseMode;
+use super::channel::flow::Pause;
+use super::channel::group::{Membership, Profile};
 use super::channel::{Channel, ChannelId, Role, State};
-use super::channel_group::{Membership, Profile};
-use super::closing::CloseMode;
 use super::event_loop::EventLoop;
-use super::flow::Pause;
 use super::transport::{LocalPort, Stream, Transport};
 use crate::stats::{CloseReason, Stat};
 use crate::values::SocketOptions;

@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::buffers::USUAL_READ;
+use super::channel::buffers::USUAL_READ;
+use super::channel::flow::Pause;
 use super::channel::{Channel, ChannelId};
 use super::event_loop::EventLoop;
-use super::flow::Pause;
 
 /// A loop keeps smaller changes to itself until its turn ends, by when most have cancelled out.
 const PUBLISH_STEP: usize = 256 << 10;

@@ -5,13 +5,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::addresses::Addresses;
+use super::channel::addresses::Addresses;
+use super::channel::group::{Membership, Profile};
 use super::channel::{Channel, ChannelId, Role, State};
-use super::channel_group::{Membership, Profile};
 use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
-use super::message::{Frames, Message, Span};
 use super::pipeline::Pipeline;
+use super::pipeline::message::{Frames, Message, Span};
 use super::transport::{Memory, Stream, Transport};
 use crate::stats::{CloseReason, Counters};
 

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use mio::Poll;
 
 use super::budget::Budget;
-use super::buffers::READ_BUFFER;
+use super::channel::buffers::READ_BUFFER;
+use super::channel::table::Channels;
 use super::channel::{Channel, ChannelId, State};
-use super::channel_table::Channels;
-use super::dispatch::Deferred;
 use super::group::LoopHandle;
+use super::pipeline::dispatch::Deferred;
 use super::timers::Timers;
 use super::transport::{DatagramBatch, PipePool};
 

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use mio::{Poll, Token, Waker};
 
+use super::channel::promise::Pending;
 use super::driver::LoopDriver;
 use super::event_loop::{EventLoop, LoopSettings};
-use super::promise::Pending;
 
 pub(super) type RemoteTask = Box<dyn FnOnce(&mut EventLoop) + Send>;
 

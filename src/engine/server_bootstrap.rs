@@ -6,17 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use socket2::Socket;
 
-use super::addresses::{Addresses, Peer};
-use super::attributes::Attributes;
 use super::bootstrap::StreamOptions;
+use super::channel::addresses::{Addresses, Peer};
+use super::channel::attributes::Attributes;
+use super::channel::closing::CloseMode;
+use super::channel::flow::Pause;
+use super::channel::group::{Membership, Profile};
+use super::channel::promise::Pending;
 use super::channel::{Channel, ChannelId, Role, State};
-use super::channel_group::{Membership, Profile};
-use super::closing::CloseMode;
 use super::event_loop::EventLoop;
-use super::flow::Pause;
 use super::group::{EventLoopGroup, LoopHandle};
 use super::pipeline::{Initializer, Pipeline};
-use super::promise::Pending;
 use super::transport::{
     Acceptor, LocalPort, ResetFlag, Session, SessionTable, Spare, Stream, Transport,
 };

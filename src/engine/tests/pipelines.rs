@@ -1,6 +1,7 @@
 //! Dispatch, edits and panics.
 
 use super::*;
+use crate::engine::channel::buffers::READ_BUFFER;
 
 #[test]
 fn events_run_to_the_tail_and_writes_back_from_their_handler() {
@@ -137,5 +138,5 @@ fn a_panic_in_a_read_leaves_the_loop_able_to_read() {
     channel.feed(b"x");
     assert_eq!(channel.close_reason(), Some(CloseReason::Panic));
     assert!(channel.event_loop.channel(neighbour).is_some_and(|channel| !channel.is_closing()));
-    assert_eq!(channel.event_loop.read_buffer.len(), buffers::READ_BUFFER);
+    assert_eq!(channel.event_loop.read_buffer.len(), READ_BUFFER);
 }

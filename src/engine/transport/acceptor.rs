@@ -11,11 +11,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
 use super::Transport;
-use crate::engine::addresses::{Addresses, canonical};
+use crate::engine::channel::addresses::{Addresses, canonical};
+use crate::engine::channel::flow::Pause;
+use crate::engine::channel::group::Membership;
 use crate::engine::channel::{ChannelId, State};
-use crate::engine::channel_group::Membership;
 use crate::engine::event_loop::EventLoop;
-use crate::engine::flow::Pause;
 use crate::engine::server_bootstrap::{Accepted, Bound, Connection, ServerBootstrap};
 
 const ACCEPTS_A_TURN: usize = 64;

@@ -8,11 +8,11 @@ use bytes::Buf;
 use super::Transport;
 use super::sys::{DatagramBatch, Envelope, kernel_drops};
 use crate::engine::buffer_pool;
+use crate::engine::channel::closing::CloseMode;
+use crate::engine::channel::flow::Pause;
 use crate::engine::channel::{ChannelId, Role, State};
-use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
-use crate::engine::flow::Pause;
-use crate::engine::message::{Frames, Message, Span};
+use crate::engine::pipeline::message::{Frames, Message, Span};
 use crate::stats::{CloseReason, Dropped};
 
 /// The largest payload that UDP carries over IPv4.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use socket2::{Domain, Socket, Type};
 
-use crate::engine::addresses::Addresses;
+use crate::engine::channel::addresses::Addresses;
 
 /// A socket pair has no way to send a reset, so the two ends of a connection share this.
 #[derive(Clone, Default)]

@@ -34,10 +34,10 @@ pub(super) use stream::Stream;
 pub(super) use sys::{DatagramBatch, Envelope};
 pub use sys::{kernel_drops, release_free_memory};
 
-use super::addresses::canonical;
+use super::channel::addresses::canonical;
 use super::channel::{Channel, ChannelId, State};
 use super::event_loop::EventLoop;
-use super::message::Message;
+use super::pipeline::message::Message;
 use super::server_bootstrap::ServerBootstrap;
 
 pub(super) enum Transport {

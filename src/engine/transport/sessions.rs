@@ -11,10 +11,10 @@ use socket2::Socket;
 
 use super::Transport;
 use super::sys::Route;
-use crate::engine::addresses::{Addresses, canonical};
 use crate::engine::channel::ChannelId;
-use crate::engine::channel_group::Membership;
-use crate::engine::closing::CloseMode;
+use crate::engine::channel::addresses::{Addresses, canonical};
+use crate::engine::channel::closing::CloseMode;
+use crate::engine::channel::group::Membership;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::{Accepted, Connection, ServerBootstrap};
 use crate::stats::{CloseReason, Dropped, Refusal};

@@ -13,12 +13,12 @@ use super::Transport;
 use super::local::ResetFlag;
 use super::memory::Memory;
 use crate::engine::buffer_pool;
-use crate::engine::buffers::USUAL_READ;
+use crate::engine::channel::buffers::USUAL_READ;
+use crate::engine::channel::closing::CloseMode;
+use crate::engine::channel::pacing::Direction;
 use crate::engine::channel::{Channel, ChannelId, State};
-use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
-use crate::engine::message::Message;
-use crate::engine::pacing::Direction;
+use crate::engine::pipeline::message::Message;
 use crate::stats::CloseReason;
 
 /// What one channel may read in a turn before the others have had theirs.

@@ -1,20 +1,31 @@
 //! A channel's state.
 
+pub(super) mod addresses;
+pub(super) mod attributes;
+pub(super) mod buffers;
+pub(super) mod closing;
+pub(super) mod deadline;
+pub(super) mod flow;
+pub(super) mod group;
+pub(super) mod pacing;
+pub(super) mod promise;
+pub(super) mod table;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::addresses::{Addresses, Peer, canonical};
-use super::attributes::Attributes;
-use super::buffers::{Outbox, ReadSizer};
-use super::channel_group::{ChannelGroup, Membership, Profile};
-use super::closing::CloseMode;
-use super::flow::Pause;
-use super::pacing::Pacer;
-use super::pipeline::Pipeline;
-use super::promise::Promises;
-use super::timers::TimerId;
-use super::transport::Transport;
+use self::addresses::{Addresses, Peer, canonical};
+use self::attributes::Attributes;
+use self::buffers::{Outbox, ReadSizer};
+use self::closing::CloseMode;
+use self::flow::Pause;
+use self::group::{ChannelGroup, Membership, Profile};
+use self::pacing::Pacer;
+use self::promise::Promises;
+use crate::engine::pipeline::Pipeline;
+use crate::engine::timers::TimerId;
+use crate::engine::transport::Transport;
 use crate::stats::{CloseReason, Counters, Stat};
 
 /// Names a channel on its loop. The generation keeps a stale id from reaching the slot's next user.

@@ -2,12 +2,12 @@
 
 use std::io;
 
-use super::channel::{Channel, ChannelId, Role, State};
-use super::dispatch::Deferred;
-use super::event_loop::EventLoop;
 use super::flow::Pause;
-use super::pipeline::Event;
-use super::transport::{Stream, Transport};
+use super::{Channel, ChannelId, Role, State};
+use crate::engine::event_loop::EventLoop;
+use crate::engine::pipeline::Event;
+use crate::engine::pipeline::dispatch::Deferred;
+use crate::engine::transport::{Stream, Transport};
 use crate::stats::{CloseReason, Stat};
 
 /// How a channel closes. A coupled channel closes in the same mode as its partner.
@@ -36,7 +36,7 @@ fn is_clean_end(reason: CloseReason) -> bool {
 }
 
 impl Channel {
-    pub(super) fn ends_with_reset(&self) -> bool {
+    pub(in crate::engine) fn ends_with_reset(&self) -> bool {
         self.close_mode == CloseMode::Reset
     }
 
@@ -78,7 +78,12 @@ impl EventLoop {
         }
     }
 
-    pub(super) fn close_at_head(&mut self, id: ChannelId, reason: CloseReason, mode: CloseMode) {
+    pub(in crate::engine) fn close_at_head(
+        &mut self,
+        id: ChannelId,
+        reason: CloseReason,
+        mode: CloseMode,
+    ) {
         let now = self.now();
         let Some(channel) = self.channels.get_mut(id) else { return };
         let immediate = mode.is_immediate();
@@ -105,7 +110,7 @@ impl EventLoop {
     }
 
     /// The peer's FIN has been read.
-    pub(super) fn end_input(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn end_input(&mut self, id: ChannelId) {
         let now = self.now();
         let channel = &mut self.channels[id];
         channel.state |= State::INPUT_DONE;
@@ -119,7 +124,7 @@ impl EventLoop {
     }
 
     /// The socket is of no more use in either direction.
-    pub(super) fn fail(&mut self, id: ChannelId, error: io::Error) {
+    pub(in crate::engine) fn fail(&mut self, id: ChannelId, error: io::Error) {
         let channel = &mut self.channels[id];
         // EPIPE is a reset that answers our data after the peer's own clean end.
         let (reason, mode) = match error.kind() {
@@ -139,7 +144,7 @@ impl EventLoop {
         self.release_soon(id);
     }
 
-    pub(super) fn release_soon(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn release_soon(&mut self, id: ChannelId) {
         let state = &mut self.channels[id].state;
         if !state.contains(State::RELEASING) {
             *state |= State::RELEASING;
@@ -148,7 +153,7 @@ impl EventLoop {
     }
 
     /// Counts bytes that will never arrive. They are logged when the channel goes.
-    pub(super) fn lose(&mut self, id: ChannelId, bytes: usize) {
+    pub(in crate::engine) fn lose(&mut self, id: ChannelId, bytes: usize) {
         if bytes > 0 && !self.channels[id].state.contains(State::EXPENDABLE) {
             self.channels[id].extras().lost_bytes += bytes;
             self.count_for_client(id, Stat::LostBytes, bytes);
@@ -163,7 +168,7 @@ impl EventLoop {
         }
     }
 
-    pub(super) fn discard_output(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn discard_output(&mut self, id: ChannelId) {
         let Some(outbox) = &mut self.channels[id].outbox else { return };
         let queued = outbox.len();
         let lost = queued - size_of_val(outbox.datagrams.as_slice());
@@ -176,7 +181,7 @@ impl EventLoop {
     }
 
     /// Takes the channel off the loop, and closes its socket.
-    pub(super) fn release(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn release(&mut self, id: ChannelId) {
         let Some(channel) = self.channels.get_mut(id) else { return };
         let abrupt = channel.is_cut_short();
         self.stop_supervising(id);

@@ -3,12 +3,12 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::channel::{Channel, ChannelId, State};
 use super::closing::CloseMode;
-use super::event_loop::EventLoop;
 use super::flow::Pause;
-use super::timers::Action;
-use super::transport::Transport;
+use super::{Channel, ChannelId, State};
+use crate::engine::event_loop::EventLoop;
+use crate::engine::timers::Action;
+use crate::engine::transport::Transport;
 use crate::stats::CloseReason;
 
 /// How long a reset waits, without progress, for the data that came before it.
@@ -53,7 +53,7 @@ impl Channel {
 
 impl EventLoop {
     /// Sees to it that [`Self::supervise`] runs within `delay`.
-    pub(super) fn supervise_in(&mut self, id: ChannelId, delay: Duration) {
+    pub(in crate::engine) fn supervise_in(&mut self, id: ChannelId, delay: Duration) {
         let timer = self.timers.insert(self.now() + delay, Action::Supervise(id));
         if let Some(earlier) = self.channels[id].timer.replace(timer) {
             self.cancel(earlier);
@@ -61,14 +61,14 @@ impl EventLoop {
     }
 
     /// For a change of state that may shorten the deadline, which has then to be started again.
-    pub(super) fn stop_supervising(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn stop_supervising(&mut self, id: ChannelId) {
         if let Some(timer) = self.channels[id].timer.take() {
             self.cancel(timer);
         }
     }
 
     /// Starts the deadline that the channel's state calls for, unless one is running.
-    pub(super) fn watch_progress(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn watch_progress(&mut self, id: ChannelId) {
         let channel = &self.channels[id];
         if channel.timer.is_none()
             && let Some(patience) = channel.patience_now()
@@ -105,7 +105,7 @@ impl EventLoop {
         })
     }
 
-    pub(super) fn supervise(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn supervise(&mut self, id: ChannelId) {
         let now = self.now();
         let Some(channel) = self.channels.get_mut(id) else { return };
         channel.timer = None;
@@ -150,7 +150,7 @@ impl EventLoop {
     }
 
     /// Called when a closing stream has been written as far as it goes for now.
-    pub(super) fn continue_closing(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn continue_closing(&mut self, id: ChannelId) {
         let channel = &self.channels[id];
         let flushed = channel.outbox.is_none();
         let done = if channel.ends_with_reset() {

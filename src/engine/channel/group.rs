@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use super::channel::ChannelId;
+use super::ChannelId;
 use super::closing::CloseMode;
-use super::event_loop::EventLoop;
 use super::flow::Pause;
-use super::group::LoopHandle;
+use crate::engine::event_loop::EventLoop;
+use crate::engine::group::LoopHandle;
 use crate::stats::{CloseReason, Counters};
 use crate::values::SocketOptions;
 
@@ -42,7 +42,7 @@ impl ChannelGroup {
     }
 
     /// Resumes a listening channel when a member leaves. Check for room again after calling this.
-    pub(super) fn wake_on_room(&self, event_loop: LoopHandle, listener: ChannelId) {
+    pub(in crate::engine) fn wake_on_room(&self, event_loop: LoopHandle, listener: ChannelId) {
         let mut waiters = self.waiters.lock().unwrap_or_else(PoisonError::into_inner);
         if !waiters.iter().any(|(known, id)| *id == listener && known.is(&event_loop)) {
             waiters.push((event_loop, listener));
@@ -64,11 +64,11 @@ impl ChannelGroup {
 
 /// The settings that many channels share. A reload makes a new profile for the same group.
 pub struct Profile {
-    pub(super) group: Arc<ChannelGroup>,
-    pub(super) low_water: usize,
-    pub(super) high_water: usize,
-    pub(super) patience: Option<Duration>,
-    pub(super) is_background: bool,
+    pub(in crate::engine) group: Arc<ChannelGroup>,
+    pub(in crate::engine) low_water: usize,
+    pub(in crate::engine) high_water: usize,
+    pub(in crate::engine) patience: Option<Duration>,
+    pub(in crate::engine) is_background: bool,
 }
 
 impl Profile {
@@ -97,7 +97,7 @@ impl Profile {
 }
 
 /// One place in a group, held for as long as the socket is.
-pub(super) struct Membership(Arc<Profile>);
+pub(in crate::engine) struct Membership(Arc<Profile>);
 
 impl Membership {
     pub fn new(profile: &Arc<Profile>) -> Self {

@@ -21,7 +21,7 @@ impl Attributes {
         self.add(Claim { _guard: Box::new(guard) });
     }
 
-    pub(super) fn release_claims(&mut self) {
+    pub(in crate::engine) fn release_claims(&mut self) {
         self.0.retain(|value| !value.is::<Claim>());
     }
 

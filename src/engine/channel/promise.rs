@@ -4,14 +4,14 @@ use std::io;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
-use super::channel::{Channel, ChannelId};
-use super::event_loop::EventLoop;
+use super::{Channel, ChannelId};
+use crate::engine::event_loop::EventLoop;
 
-pub(super) type Callback<T> = Box<dyn FnOnce(&mut EventLoop, T)>;
+pub(in crate::engine) type Callback<T> = Box<dyn FnOnce(&mut EventLoop, T)>;
 type CloseCallback = Box<dyn FnOnce(&mut EventLoop, &Channel)>;
 
 #[derive(Default)]
-pub(super) struct Promises {
+pub(in crate::engine) struct Promises {
     pub connect: Option<Callback<io::Result<ChannelId>>>,
     pub flush: Vec<Callback<bool>>,
     pub close: Vec<CloseCallback>,
@@ -48,7 +48,7 @@ impl EventLoop {
     }
 
     #[inline]
-    pub(super) fn complete_flush(&mut self, id: ChannelId, flushed: bool) {
+    pub(in crate::engine) fn complete_flush(&mut self, id: ChannelId, flushed: bool) {
         let Some(extras) = &mut self.channels[id].extras else { return };
         for callback in std::mem::take(&mut extras.promises.flush) {
             self.defer(move |event_loop| callback(event_loop, flushed));
@@ -61,7 +61,7 @@ impl EventLoop {
 pub struct Pending<T>(Receiver<T>);
 
 impl<T> Pending<T> {
-    pub(super) fn new() -> (SyncSender<T>, Self) {
+    pub(in crate::engine) fn new() -> (SyncSender<T>, Self) {
         let (promise, result) = sync_channel(1);
         (promise, Self(result))
     }

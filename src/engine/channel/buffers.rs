@@ -2,17 +2,17 @@
 
 use bytes::BytesMut;
 
-use super::buffer_pool::Reusable;
-use super::transport::{Envelope, Pipe};
+use crate::engine::buffer_pool::Reusable;
+use crate::engine::transport::{Envelope, Pipe};
 
 /// The size of a loop's one read buffer, and so of the largest read.
-pub(super) const READ_BUFFER: usize = 1 << 20;
+pub(in crate::engine) const READ_BUFFER: usize = 1 << 20;
 /// The largest read unless a pipeline asks for more. A stalled channel may be left holding one.
-pub(super) const USUAL_READ: usize = 256 << 10;
+pub(in crate::engine) const USUAL_READ: usize = 256 << 10;
 
 /// Output that the kernel has not taken yet.
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(in crate::engine) struct Outbox {
     /// Spliced bytes. They leave before `bytes`.
     pub pipe: Option<Pipe>,
     pub bytes: BytesMut,
@@ -64,7 +64,7 @@ impl Reusable for Box<Outbox> {
 /// Follows a stream's recent reads. Small reads keep a slow reader's backlog small, and large ones
 /// save system calls.
 #[derive(Clone, Copy)]
-pub(super) struct ReadSizer {
+pub(in crate::engine) struct ReadSizer {
     shift: u8,
     largest: u8,
     /// Rises with each large read, and falls with each small one.

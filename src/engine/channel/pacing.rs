@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::channel::{Channel, ChannelId};
-use super::event_loop::EventLoop;
 use super::flow::Pause;
+use super::{Channel, ChannelId};
+use crate::engine::event_loop::EventLoop;
 
 pub struct TokenBucket {
     per_second: f64,
@@ -70,13 +70,13 @@ impl Pace {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Direction {
+pub(in crate::engine) enum Direction {
     Read,
     Write,
 }
 
 #[derive(Default)]
-pub(super) struct Pacer([Option<Pace>; 2]);
+pub(in crate::engine) struct Pacer([Option<Pace>; 2]);
 
 impl Channel {
     /// Limits a stream to so many bytes a second each way. Of two limits, the lower holds.
@@ -99,7 +99,12 @@ impl EventLoop {
     }
 
     /// How much of `wanted` may move now. At 0, a timer carries on later.
-    pub(super) fn paced(&mut self, id: ChannelId, direction: Direction, wanted: usize) -> usize {
+    pub(in crate::engine) fn paced(
+        &mut self,
+        id: ChannelId,
+        direction: Direction,
+        wanted: usize,
+    ) -> usize {
         let now = self.now();
         match self.pace(id, direction).map_or(Grant::Bytes(wanted), |pace| pace.grant(wanted, now))
         {
@@ -115,7 +120,12 @@ impl EventLoop {
         0
     }
 
-    pub(super) fn spend_pace(&mut self, id: ChannelId, direction: Direction, bytes: usize) {
+    pub(in crate::engine) fn spend_pace(
+        &mut self,
+        id: ChannelId,
+        direction: Direction,
+        bytes: usize,
+    ) {
         if let Some(pace) = self.pace(id, direction) {
             pace.bucket.spend(bytes);
         }

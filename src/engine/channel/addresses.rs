@@ -23,7 +23,7 @@ impl fmt::Display for Peer {
 }
 
 /// A dual-stack socket shows IPv4 peers as mapped IPv6 addresses; nothing above the engine should see those.
-pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+pub(in crate::engine) fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),
         _ => address,

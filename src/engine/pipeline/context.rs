@@ -2,26 +2,26 @@
 
 use std::time::Instant;
 
-use super::channel::{Channel, ChannelId, State};
-use super::closing::CloseMode;
-use super::event_loop::EventLoop;
-use super::flow::Pause;
 use super::message::Message;
-use super::pipeline::{Edit, Entry, Event, Inbound, Outbound, Pipeline, Place};
-use super::server_bootstrap::Accepted;
-use super::timers::Action;
+use super::{Edit, Entry, Event, Inbound, Outbound, Pipeline, Place};
+use crate::engine::channel::closing::CloseMode;
+use crate::engine::channel::flow::Pause;
+use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::event_loop::EventLoop;
+use crate::engine::server_bootstrap::Accepted;
+use crate::engine::timers::Action;
 use crate::stats::{CloseReason, Dropped, Stat};
 
 pub struct Context<'a> {
     /// For other channels, timers and tasks. Write to the handler's own channel through the context.
     pub event_loop: &'a mut EventLoop,
-    pub(super) id: ChannelId,
-    pub(super) place: &'a mut Place,
+    pub(in crate::engine) id: ChannelId,
+    pub(in crate::engine) place: &'a mut Place,
     /// The handlers toward the tail.
-    pub(super) rest: &'a mut [Entry],
-    pub(super) outbound: &'a mut [Box<dyn Outbound>],
+    pub(in crate::engine) rest: &'a mut [Entry],
+    pub(in crate::engine) outbound: &'a mut [Box<dyn Outbound>],
     /// How many of `outbound` lie toward the head.
-    pub(super) depth: usize,
+    pub(in crate::engine) depth: usize,
 }
 
 impl Context<'_> {
@@ -167,10 +167,10 @@ impl Context<'_> {
 
 /// What an outbound handler may do: nothing here can call an inbound handler.
 pub struct OutboundContext<'a> {
-    pub(super) event_loop: &'a mut EventLoop,
-    pub(super) id: ChannelId,
+    pub(in crate::engine) event_loop: &'a mut EventLoop,
+    pub(in crate::engine) id: ChannelId,
     /// The handlers toward the head.
-    pub(super) ahead: &'a mut [Box<dyn Outbound>],
+    pub(in crate::engine) ahead: &'a mut [Box<dyn Outbound>],
 }
 
 impl OutboundContext<'_> {

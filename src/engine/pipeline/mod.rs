@@ -1,14 +1,18 @@
 //! Handlers, and the ordered list of them that a channel owns.
 
+pub(super) mod context;
+pub(super) mod dispatch;
+pub(super) mod message;
+
 use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
-use super::closing::CloseMode;
-use super::context::{Context, OutboundContext};
-use super::message::Message;
-use super::server_bootstrap::Accepted;
-use super::timers::TimerId;
+use self::context::{Context, OutboundContext};
+use self::message::Message;
+use crate::engine::channel::closing::CloseMode;
+use crate::engine::server_bootstrap::Accepted;
+use crate::engine::timers::TimerId;
 use crate::stats::CloseReason;
 
 /// Adds handlers to a new channel's pipeline.

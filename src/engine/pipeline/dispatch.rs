@@ -3,17 +3,17 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::channel::{ChannelId, Role, State};
-use super::closing::CloseMode;
 use super::context::{Context, OutboundContext};
-use super::event_loop::EventLoop;
-use super::flow::Pause;
 use super::message::Message;
-use super::pipeline::{Edit, Entry, Event, Inbound, Pipeline};
-use super::timers::TimerId;
+use super::{Edit, Entry, Event, Inbound, Pipeline};
+use crate::engine::channel::closing::CloseMode;
+use crate::engine::channel::flow::Pause;
+use crate::engine::channel::{ChannelId, Role, State};
+use crate::engine::event_loop::EventLoop;
+use crate::engine::timers::TimerId;
 use crate::stats::{CloseReason, Counter};
 
-pub(super) enum Deferred {
+pub(in crate::engine) enum Deferred {
     WritabilityChanged(ChannelId),
     Deactivate(ChannelId),
     Release(ChannelId),
@@ -144,13 +144,13 @@ impl EventLoop {
     }
 
     /// Runs code that belongs to no channel, so that its panic cannot end the loop.
-    pub(super) fn shielded(&mut self, run: impl FnOnce(&mut Self)) {
+    pub(in crate::engine) fn shielded(&mut self, run: impl FnOnce(&mut Self)) {
         if catch_unwind(AssertUnwindSafe(|| run(self))).is_err() {
             tracing::error!("a task panicked");
         }
     }
 
-    pub(super) fn call_first(
+    pub(in crate::engine) fn call_first(
         &mut self,
         id: ChannelId,
         call: impl FnOnce(&mut dyn Inbound, &mut Context<'_>),
@@ -158,19 +158,19 @@ impl EventLoop {
         self.with_pipeline(id, |event_loop, pipeline| pipeline.call(event_loop, id, 0, call));
     }
 
-    pub(super) fn fire(&mut self, id: ChannelId, event: Event<'_>) {
+    pub(in crate::engine) fn fire(&mut self, id: ChannelId, event: Event<'_>) {
         self.call_first(id, |handler, ctx| handler.event(ctx, event));
     }
 
     #[inline]
-    pub(super) fn deliver(&mut self, id: ChannelId, message: Message<'_>) {
+    pub(in crate::engine) fn deliver(&mut self, id: ChannelId, message: Message<'_>) {
         self.call_first(id, |handler, ctx| {
             handler.read(ctx, message);
             handler.event(ctx, Event::ReadComplete);
         });
     }
 
-    pub(super) fn fire_handler_timer(&mut self, id: ChannelId, timer: TimerId) {
+    pub(in crate::engine) fn fire_handler_timer(&mut self, id: ChannelId, timer: TimerId) {
         self.with_pipeline(id, |event_loop, pipeline| {
             if let Some(index) =
                 pipeline.inbound.iter().position(|entry| entry.place.timer == Some(timer))
@@ -181,7 +181,7 @@ impl EventLoop {
         });
     }
 
-    pub(super) fn start_now(&mut self, id: ChannelId, handlers: Pipeline) {
+    pub(in crate::engine) fn start_now(&mut self, id: ChannelId, handlers: Pipeline) {
         let closed =
             self.channel(id).and_then(|channel| channel.reason.filter(|_| channel.is_closing()));
         self.with_pipeline(id, |event_loop, pipeline| {
@@ -225,7 +225,7 @@ impl EventLoop {
     }
 
     /// Tells the handlers that the channel has closed, and drops them.
-    pub(super) fn deactivate(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn deactivate(&mut self, id: ChannelId) {
         let Some(reason) = self.channel(id).and_then(|channel| channel.reason) else { return };
         let mode = self.channels[id].close_mode;
         if let Some(error) =
@@ -241,7 +241,7 @@ impl EventLoop {
         }
     }
 
-    pub(super) fn drop_handlers(&mut self, id: ChannelId) {
+    pub(in crate::engine) fn drop_handlers(&mut self, id: ChannelId) {
         let pipeline = self.channels[id].pipeline.replace(Pipeline::default());
         for entry in pipeline.into_iter().flat_map(|pipeline| pipeline.inbound) {
             self.retire(id, entry);
@@ -258,7 +258,7 @@ impl EventLoop {
 
     /// Runs what has been deferred. Only the top of the loop's stack may call this.
     #[inline]
-    pub(super) fn settle(&mut self) {
+    pub(in crate::engine) fn settle(&mut self) {
         while let Some(deferred) = self.deferred.pop_front() {
             match deferred {
                 Deferred::WritabilityChanged(id) => self.fire(id, Event::WritabilityChanged),

@@ -4,10 +4,10 @@ use std::ops::{Index, IndexMut};
 
 use slab::Slab;
 
-use super::channel::{Channel, ChannelId};
+use super::{Channel, ChannelId};
 
 #[derive(Default)]
-pub(super) struct Channels {
+pub(in crate::engine) struct Channels {
     slots: Slab<Channel>,
     generation: u32,
 }

@@ -1,9 +1,9 @@
 //! Flow control: pausing input, water marks on output, and coupling two channels.
 
-use super::buffer_pool;
-use super::channel::{ChannelId, State};
-use super::dispatch::Deferred;
-use super::event_loop::EventLoop;
+use super::{ChannelId, State};
+use crate::engine::buffer_pool;
+use crate::engine::event_loop::EventLoop;
+use crate::engine::pipeline::dispatch::Deferred;
 
 bitflags::bitflags! {
     /// Why a channel does not read. It reads again when every reason has gone.
@@ -76,7 +76,7 @@ impl EventLoop {
 
     /// Call after every change to an outbox, with what it held before.
     #[inline]
-    pub(super) fn outbox_changed(&mut self, id: ChannelId, before: usize) {
+    pub(in crate::engine) fn outbox_changed(&mut self, id: ChannelId, before: usize) {
         let channel = &mut self.channels[id];
         let queued = channel.queued();
         let above = channel.state.contains(State::ABOVE_WATER);
