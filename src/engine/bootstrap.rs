@@ -111,7 +111,7 @@ impl Bootstrap {
         };
         event_loop.channels[id].extras().promises.connect = Some(Box::new(listener));
         if let (Remote::Tcp(_), Some(idle)) = (remote, self.options.keepalive) {
-            event_loop.keep_alive_soon(id, idle);
+            event_loop.enable_keepalive_later(id, idle);
         }
         match (remote, self.timeout) {
             (Remote::Tcp(_), Some(timeout)) => event_loop.supervise_in(id, timeout),
@@ -156,15 +156,15 @@ impl Bootstrap {
 
 impl EventLoop {
     /// Keepalive takes two system calls, which a connection that is gone in a moment need not pay.
-    fn keep_alive_soon(&mut self, id: ChannelId, idle: Duration) {
-        const MOMENT: Duration = Duration::from_millis(20);
+    fn enable_keepalive_later(&mut self, id: ChannelId, idle: Duration) {
+        const KEEPALIVE_DELAY: Duration = Duration::from_millis(20);
         if self.awaiting_keepalive.is_empty() {
-            self.schedule(MOMENT, Self::keep_survivors_alive);
+            self.schedule(KEEPALIVE_DELAY, Self::enable_keepalives);
         }
         self.awaiting_keepalive.push((id, idle));
     }
 
-    fn keep_survivors_alive(&mut self) {
+    fn enable_keepalives(&mut self) {
         for (id, idle) in self.awaiting_keepalive.drain(..) {
             let options = StreamOptions { keepalive: Some(idle), ..StreamOptions::default() };
             if let Some(socket) =

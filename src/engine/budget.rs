@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::channel::buffers::USUAL_READ;
+use super::channel::buffers::DEFAULT_MAX_READ;
 use super::channel::flow::Pause;
 use super::channel::{Channel, ChannelId};
 use super::event_loop::EventLoop;
@@ -12,7 +12,7 @@ use super::event_loop::EventLoop;
 const PUBLISH_STEP: usize = 256 << 10;
 const RECHECK: Duration = Duration::from_millis(10);
 /// What a channel that holds nothing may read past the limit, so that healthy clients are still served.
-const SIP: usize = 2 << 10;
+const MIN_READ: usize = 2 << 10;
 
 pub struct Budget {
     limit: AtomicUsize,
@@ -78,10 +78,10 @@ impl EventLoop {
     pub fn held_by_pair(&self, id: ChannelId) -> usize {
         let Some(channel) = self.channel(id) else { return 0 };
         let partner = channel.partner.and_then(|partner| self.channel(partner));
-        let with_slack = |channel: &Channel| {
-            channel.held() + channel.outbox.as_ref().map_or(0, |outbox| outbox.slack)
+        let with_capacity = |channel: &Channel| {
+            channel.held() + channel.outbox.as_ref().map_or(0, |outbox| outbox.unused_capacity)
         };
-        with_slack(channel) + partner.map_or(0, with_slack)
+        with_capacity(channel) + partner.map_or(0, with_capacity)
     }
 
     /// How much of `wanted` the channel may read now. At 0 it has been paused.
@@ -90,32 +90,33 @@ impl EventLoop {
         if !self.is_over_budget() {
             // Wide reads are a saving, for which a crowd of stalled clients must not be closed.
             let budget = &self.settings.budget;
-            let is_tight = wanted > USUAL_READ && budget.used() + wanted > budget.limit() / 16;
-            return if is_tight { USUAL_READ } else { wanted };
+            let is_tight =
+                wanted > DEFAULT_MAX_READ && budget.used() + wanted > budget.limit() / 16;
+            return if is_tight { DEFAULT_MAX_READ } else { wanted };
         }
         if self.held_by_pair(id) == 0 {
             // Those who hold the memory may be silent, and so never be paused.
             (self.settings.budget.on_pressure)();
-            return wanted.min(SIP);
+            return wanted.min(MIN_READ);
         }
         self.pause(id, Pause::MEMORY);
-        if self.starved.is_empty() {
+        if self.paused_for_memory.is_empty() {
             self.schedule(RECHECK, Self::recheck_budget);
         }
-        self.starved.push(id);
+        self.paused_for_memory.push(id);
         0
     }
 
     fn recheck_budget(&mut self) {
         let over = self.is_over_budget();
-        for id in std::mem::take(&mut self.starved) {
+        for id in std::mem::take(&mut self.paused_for_memory) {
             if over && self.held_by_pair(id) > 0 {
-                self.starved.push(id);
+                self.paused_for_memory.push(id);
             } else {
                 self.resume(id, Pause::MEMORY);
             }
         }
-        if !self.starved.is_empty() {
+        if !self.paused_for_memory.is_empty() {
             (self.settings.budget.on_pressure)();
             self.schedule(RECHECK, Self::recheck_budget);
         }

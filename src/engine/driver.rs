@@ -76,18 +76,18 @@ impl LoopDriver {
 
     /// A turn, after its poll.
     pub(super) fn work(&mut self, event_loop: &mut EventLoop) {
-        event_loop.settle();
+        event_loop.run_deferred();
         // A channel that uses up its budget goes to the back, and waits for the next turn.
         for _ in 0..event_loop.ready.len() {
             let Some(id) = event_loop.ready.pop_front() else { break };
             if let Some(channel) = event_loop.channels.get_mut(id) {
                 channel.state -= State::IN_READY_LIST;
                 event_loop.serve(id);
-                event_loop.settle();
+                event_loop.run_deferred();
             }
         }
         Self::write_dirty(event_loop);
-        self.has_tasks |= event_loop.handle().take_mail_flag();
+        self.has_tasks |= event_loop.handle().take_notification();
         if self.has_tasks
             || event_loop.timers.next_deadline().is_some_and(|deadline| deadline <= event_loop.now)
         {
@@ -100,14 +100,14 @@ impl LoopDriver {
     fn write_dirty(event_loop: &mut EventLoop) {
         for _ in 0..event_loop.turn_end.len() {
             let Some(hook) = event_loop.turn_end.pop_front() else { break };
-            event_loop.shielded(|event_loop| hook.turn_end(event_loop));
-            event_loop.settle();
+            event_loop.catch_panic(|event_loop| hook.turn_end(event_loop));
+            event_loop.run_deferred();
         }
         while let Some(id) = event_loop.dirty.pop_front() {
             if let Some(channel) = event_loop.channels.get_mut(id) {
                 channel.state -= State::IN_DIRTY_LIST;
                 event_loop.write_out(id);
-                event_loop.settle();
+                event_loop.run_deferred();
             }
         }
     }
@@ -120,15 +120,15 @@ impl LoopDriver {
         loop {
             for _ in 0..TASK_BATCH {
                 let ran_timer = event_loop.run_due_timer();
-                event_loop.settle();
+                event_loop.run_deferred();
                 let task = self.tasks.try_recv().ok();
                 self.has_tasks = task.is_some();
                 match task {
-                    Some(task) => event_loop.shielded(task),
+                    Some(task) => event_loop.catch_panic(task),
                     None if ran_timer => {}
                     None => return,
                 }
-                event_loop.settle();
+                event_loop.run_deferred();
             }
             if io_ratio < 100 && started.elapsed() >= allowed {
                 return;

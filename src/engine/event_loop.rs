@@ -45,7 +45,7 @@ pub struct EventLoop {
     pub(super) ready: VecDeque<ChannelId>,
     pub(super) dirty: VecDeque<ChannelId>,
     /// Channels paused by the buffer limit.
-    pub(super) starved: Vec<ChannelId>,
+    pub(super) paused_for_memory: Vec<ChannelId>,
     pub(super) awaiting_keepalive: Vec<(ChannelId, Duration)>,
     pub(super) read_buffer: Box<[u8]>,
     pub(super) datagram_batch: Option<Box<DatagramBatch>>,
@@ -67,7 +67,7 @@ impl EventLoop {
             deferred: VecDeque::new(),
             ready: VecDeque::new(),
             dirty: VecDeque::new(),
-            starved: Vec::new(),
+            paused_for_memory: Vec::new(),
             awaiting_keepalive: Vec::new(),
             read_buffer: vec![0; READ_BUFFER].into(),
             datagram_batch: None,

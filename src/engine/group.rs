@@ -20,18 +20,18 @@ pub(super) type RemoteTask = Box<dyn FnOnce(&mut EventLoop) + Send>;
 const WAKER: Token = Token(usize::MAX);
 
 /// Time for the log to write out a panic.
-const LAST_WORDS: Duration = Duration::from_millis(200);
+const LOG_FLUSH_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
-pub struct LoopHandle(Arc<Mailbox>);
+pub struct LoopHandle(Arc<TaskQueue>);
 
-struct Mailbox {
+struct TaskQueue {
     name: String,
     /// Bounded by its senders: a task stands for a connection within `max_connections`, or for a
     /// control request.
     tasks: Sender<RemoteTask>,
     /// Set from a send until the loop looks, so that a batch of tasks costs one wake-up.
-    has_mail: AtomicBool,
+    is_notified: AtomicBool,
     waker: Waker,
 }
 
@@ -39,7 +39,7 @@ impl LoopHandle {
     pub(super) fn new(name: String, poll: &Poll) -> io::Result<(Self, Receiver<RemoteTask>)> {
         let (tasks, receiver) = channel();
         let waker = Waker::new(poll.registry(), WAKER)?;
-        Ok((Self(Arc::new(Mailbox { name, tasks, has_mail: false.into(), waker })), receiver))
+        Ok((Self(Arc::new(TaskQueue { name, tasks, is_notified: false.into(), waker })), receiver))
     }
 
     pub fn name(&self) -> &str {
@@ -52,7 +52,7 @@ impl LoopHandle {
 
     pub fn execute(&self, task: impl FnOnce(&mut EventLoop) + Send + 'static) {
         if self.0.tasks.send(Box::new(task)).is_ok()
-            && !self.0.has_mail.swap(true, Ordering::SeqCst)
+            && !self.0.is_notified.swap(true, Ordering::SeqCst)
         {
             // An eventfd refuses a write only when it is already due to wake its reader.
             let _ = self.0.waker.wake();
@@ -70,8 +70,9 @@ impl LoopHandle {
     }
 
     #[inline]
-    pub(super) fn take_mail_flag(&self) -> bool {
-        self.0.has_mail.load(Ordering::Relaxed) && self.0.has_mail.swap(false, Ordering::SeqCst)
+    pub(super) fn take_notification(&self) -> bool {
+        self.0.is_notified.load(Ordering::Relaxed)
+            && self.0.is_notified.swap(false, Ordering::SeqCst)
     }
 }
 
@@ -94,7 +95,7 @@ impl EventLoopGroup {
                         let _ = catch_unwind(AssertUnwindSafe(|| driver.run(event_loop)));
                         // Only the engine's own panic gets here. Clients would go on being dealt
                         // to the dead loop, and a supervisor can restart only a process that ends.
-                        thread::sleep(LAST_WORDS);
+                        thread::sleep(LOG_FLUSH_DELAY);
                         std::process::exit(1);
                     }
                     Err(error) => drop(started.send(Err(error))),
@@ -119,15 +120,14 @@ impl EventLoopGroup {
         &self.loops[self.next.fetch_add(1, Ordering::Relaxed) % self.loops.len()]
     }
 
-    /// Runs `question` on every loop at once. The answer of one that takes longer than `patience` is `None`.
+    /// Runs `task` on every loop at once. The answer of one that takes longer than `timeout` is `None`.
     pub fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&mut EventLoop) -> T + Clone + Send + 'static,
-        patience: Duration,
+        task: impl FnOnce(&mut EventLoop) -> T + Clone + Send + 'static,
+        timeout: Duration,
     ) -> Vec<Option<T>> {
-        let deadline = Instant::now() + patience;
-        let pending: Vec<_> =
-            self.loops.iter().map(|handle| handle.submit(question.clone())).collect();
+        let deadline = Instant::now() + timeout;
+        let pending: Vec<_> = self.loops.iter().map(|handle| handle.submit(task.clone())).collect();
         pending
             .into_iter()
             .map(|pending| pending.wait(deadline.saturating_duration_since(Instant::now())).ok())

@@ -18,7 +18,7 @@ use super::event_loop::EventLoop;
 use super::group::{EventLoopGroup, LoopHandle};
 use super::pipeline::{Initializer, Pipeline};
 use super::transport::{
-    Acceptor, LocalPort, ResetFlag, Session, SessionTable, Spare, Stream, Transport,
+    Acceptor, LocalPort, ReservedFd, ResetFlag, Session, SessionTable, Stream, Transport,
 };
 use crate::stats::{CloseReason, Counters, Stat};
 
@@ -50,8 +50,8 @@ pub struct Accepted {
 }
 
 pub(super) enum Connection {
-    Tcp(Socket, Spare),
-    Unix(Socket, Spare),
+    Tcp(Socket, ReservedFd),
+    Unix(Socket, ReservedFd),
     Local(Socket, ResetFlag),
     Session(Box<Session>),
 }
@@ -196,7 +196,7 @@ impl EventLoop {
         } else {
             self.call_first(listener, |handler, ctx| handler.accepted(ctx, client));
         }
-        self.settle();
+        self.run_deferred();
     }
 
     /// A client has passed the listening channel's pipeline.
@@ -205,18 +205,22 @@ impl EventLoop {
         let child = bootstrap.child.clone();
         let worker = (!matches!(client.connection, Connection::Session(_)))
             .then(|| bootstrap.workers.next().clone());
-        let adopt = move |event_loop: &mut EventLoop| event_loop.adopt(client, &child);
+        let open_client = move |event_loop: &mut EventLoop| event_loop.open_client(client, &child);
         match worker {
-            Some(worker) if !worker.is(self.handle()) => worker.execute(adopt),
-            _ => self.defer(adopt),
+            Some(worker) if !worker.is(self.handle()) => worker.execute(open_client),
+            _ => self.defer(open_client),
         }
     }
 
-    fn adopt(&mut self, client: Accepted, initializer: &Initializer) {
+    fn open_client(&mut self, client: Accepted, initializer: &Initializer) {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
-        let (transport, spare) = match client.connection {
-            Connection::Tcp(socket, spare) => (Transport::Stream(Stream::Tcp(socket)), spare),
-            Connection::Unix(socket, spare) => (Transport::Stream(Stream::Unix(socket)), spare),
+        let (transport, reserved_fd) = match client.connection {
+            Connection::Tcp(socket, reserved_fd) => {
+                (Transport::Stream(Stream::Tcp(socket)), reserved_fd)
+            }
+            Connection::Unix(socket, reserved_fd) => {
+                (Transport::Stream(Stream::Unix(socket)), reserved_fd)
+            }
             Connection::Local(socket, reset) => {
                 (Transport::Stream(Stream::Local(socket, reset)), None)
             }
@@ -232,7 +236,7 @@ impl EventLoop {
             Ok(id) => {
                 self.channels[id].counters().add(Stat::Opened, 1);
                 let pipeline = Pipeline::from_initializer(initializer);
-                drop(spare);
+                drop(reserved_fd);
                 self.start_now(id, pipeline);
             }
             Err(error) => {

@@ -30,7 +30,7 @@ pub(super) enum Action {
     /// The timer of one of the channel's handlers.
     Handler(ChannelId),
     /// The channel's own deadline: to connect, to make progress or to finish closing.
-    Supervise(ChannelId),
+    Deadline(ChannelId),
     Once(Box<dyn FnOnce(&mut EventLoop)>),
     Periodic(Repeat, PeriodicTask),
 }
@@ -105,11 +105,11 @@ impl EventLoop {
         let Some((id, timer)) = self.timers.pop_due(now) else { return false };
         match timer.action {
             Action::Handler(channel) => self.fire_handler_timer(channel, id),
-            Action::Supervise(channel) => self.supervise(channel),
-            Action::Once(task) => self.shielded(task),
+            Action::Deadline(channel) => self.supervise(channel),
+            Action::Once(task) => self.catch_panic(task),
             Action::Periodic(repeat, mut task) => {
                 let mut flow = ControlFlow::Continue(());
-                self.shielded(|event_loop| flow = task(event_loop));
+                self.catch_panic(|event_loop| flow = task(event_loop));
                 let next = match repeat {
                     Repeat::FixedRate(period) if timer.deadline + period > now => {
                         timer.deadline + period

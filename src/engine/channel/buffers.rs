@@ -3,12 +3,12 @@
 use bytes::BytesMut;
 
 use crate::engine::buffer_pool::Reusable;
-use crate::engine::transport::{Envelope, Pipe};
+use crate::engine::transport::{DatagramInfo, Pipe};
 
 /// The size of a loop's one read buffer, and so of the largest read.
 pub(in crate::engine) const READ_BUFFER: usize = 1 << 20;
 /// The largest read unless a pipeline asks for more. A stalled channel may be left holding one.
-pub(in crate::engine) const USUAL_READ: usize = 256 << 10;
+pub(in crate::engine) const DEFAULT_MAX_READ: usize = 256 << 10;
 
 /// Output that the kernel has not taken yet.
 #[derive(Default)]
@@ -17,9 +17,9 @@ pub(in crate::engine) struct Outbox {
     pub pipe: Option<Pipe>,
     pub bytes: BytesMut,
     /// On a datagram socket, how `bytes` divides.
-    pub datagrams: Vec<Envelope>,
+    pub datagrams: Vec<DatagramInfo>,
     /// The unused room in `bytes` when a write last left some behind. It counts toward the buffer limit.
-    pub slack: usize,
+    pub unused_capacity: usize,
 }
 
 impl Outbox {
@@ -33,15 +33,15 @@ impl Outbox {
 
     /// A stalled channel must not keep a large pooled buffer for a few bytes. Returns the slack
     /// before and after.
-    pub fn shed_slack(&mut self) -> (usize, usize) {
+    pub fn shrink(&mut self) -> (usize, usize) {
         // The capacity hides what has been written out, until the buffer takes that back. It does
         // so only when the copy is no larger than the gain.
         let _ = self.bytes.try_reclaim(self.bytes.capacity() - self.bytes.len() + 1);
         if self.bytes.capacity() > 4 * self.bytes.len() + 4096 {
             self.bytes = BytesMut::from(&self.bytes[..]);
         }
-        let slack = self.bytes.capacity() - self.bytes.len();
-        (std::mem::replace(&mut self.slack, slack), slack)
+        let unused_capacity = self.bytes.capacity() - self.bytes.len();
+        (std::mem::replace(&mut self.unused_capacity, unused_capacity), unused_capacity)
     }
 }
 
@@ -73,22 +73,22 @@ pub(in crate::engine) struct ReadSizer {
 
 impl ReadSizer {
     const SMALLEST: u8 = 12;
-    const USUAL: u8 = USUAL_READ.ilog2() as u8;
+    const DEFAULT_MAX: u8 = DEFAULT_MAX_READ.ilog2() as u8;
     const LARGE_READ: usize = 16 << 10;
 
     pub const fn new() -> Self {
-        Self { shift: 14, largest: Self::USUAL, bulk: 0 }
+        Self { shift: 14, largest: Self::DEFAULT_MAX, bulk: 0 }
     }
 
     /// A cap holds regardless.
     pub fn widen(&mut self) {
-        if self.largest == Self::USUAL {
+        if self.largest == Self::DEFAULT_MAX {
             self.largest = READ_BUFFER.ilog2() as u8;
         }
     }
 
     pub fn cap(&mut self, bytes: usize) {
-        self.largest = self.largest.min(bytes.max(1).ilog2() as u8).min(Self::USUAL - 1);
+        self.largest = self.largest.min(bytes.max(1).ilog2() as u8).min(Self::DEFAULT_MAX - 1);
         self.shift = self.shift.min(self.largest);
     }
 
@@ -126,7 +126,7 @@ mod tests {
         for _ in 0..4 {
             sizer.record(sizer.next());
         }
-        assert_eq!((sizer.next(), sizer.is_bulk()), (USUAL_READ, true));
+        assert_eq!((sizer.next(), sizer.is_bulk()), (DEFAULT_MAX_READ, true));
         for _ in 0..8 {
             sizer.record(64);
         }
@@ -143,6 +143,6 @@ mod tests {
         };
         assert_eq!(largest(ReadSizer::widen), READ_BUFFER);
         assert_eq!(largest(|sizer| _ = (sizer.widen(), sizer.cap(3000))), 2048);
-        assert_eq!(largest(|sizer| _ = (sizer.cap(1 << 30), sizer.widen())), USUAL_READ / 2);
+        assert_eq!(largest(|sizer| _ = (sizer.cap(1 << 30), sizer.widen())), DEFAULT_MAX_READ / 2);
     }
 }

@@ -153,7 +153,7 @@ impl EventLoop {
     }
 
     /// Counts bytes that will never arrive. They are logged when the channel goes.
-    pub(in crate::engine) fn lose(&mut self, id: ChannelId, bytes: usize) {
+    pub(in crate::engine) fn count_lost(&mut self, id: ChannelId, bytes: usize) {
         if bytes > 0 && !self.channels[id].state.contains(State::EXPENDABLE) {
             self.channels[id].extras().lost_bytes += bytes;
             self.count_for_client(id, Stat::LostBytes, bytes);
@@ -164,7 +164,7 @@ impl EventLoop {
     fn discard_input(&mut self, id: ChannelId) {
         let channel = &self.channels[id];
         if matches!(channel.transport, Transport::Stream(_)) && channel.ends_at_once() {
-            self.lose(id, channel.transport.unread());
+            self.count_lost(id, channel.transport.unread());
         }
     }
 
@@ -175,7 +175,7 @@ impl EventLoop {
         outbox.pipe = None;
         outbox.bytes.clear();
         outbox.datagrams.clear();
-        self.lose(id, lost);
+        self.count_lost(id, lost);
         self.complete_flush(id, false);
         self.outbox_changed(id, queued);
     }
@@ -195,18 +195,18 @@ impl EventLoop {
         }
         let Some(extras) = &mut channel.extras else { return };
         let promises = std::mem::take(&mut extras.promises);
-        log_trouble(&channel);
+        log_errors(&channel);
         if let Some(listener) = promises.connect {
             let cancelled = io::Error::new(io::ErrorKind::Interrupted, "the connect was cancelled");
-            self.shielded(|event_loop| listener(event_loop, Err(cancelled)));
+            self.catch_panic(|event_loop| listener(event_loop, Err(cancelled)));
         }
         for listener in promises.close {
-            self.shielded(|event_loop| listener(event_loop, &channel));
+            self.catch_panic(|event_loop| listener(event_loop, &channel));
         }
     }
 }
 
-fn log_trouble(channel: &Channel) {
+fn log_errors(channel: &Channel) {
     let Some(extras) = &channel.extras else { return };
     let (on, peer, lost_bytes) = (channel.group().name(), channel.peer(), extras.lost_bytes);
     let reason = channel.reason.map(tracing::field::display);

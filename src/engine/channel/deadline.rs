@@ -12,12 +12,12 @@ use crate::engine::transport::Transport;
 use crate::stats::CloseReason;
 
 /// How long a reset waits, without progress, for the data that came before it.
-const RESET_PATIENCE: Duration = Duration::from_secs(5);
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(5);
 /// Closing a socket with unread input sends a reset, which can destroy output that the peer has not
 /// read yet. So a peer that still sends is listened to for this long.
 const LINGER: Duration = Duration::from_secs(2);
 /// A peer that has sent nothing for this long is not still sending.
-const QUIET: Duration = Duration::from_millis(50);
+const QUIET_PERIOD: Duration = Duration::from_millis(50);
 
 impl Channel {
     /// Keeps what is written in this turn, such as a heartbeat, from extending its deadline.
@@ -33,20 +33,20 @@ impl Channel {
     }
 
     /// How long it may now go without progress.
-    fn patience_now(&self) -> Option<Duration> {
+    fn current_timeout(&self) -> Option<Duration> {
         let half_closed =
             State::INPUT_DONE | State::OUTPUT_ENDING | State::OUTPUT_DONE | State::HUNG_UP;
         if self.ends_with_reset() || self.close_mode == CloseMode::GracefulBrief {
-            Some(RESET_PATIENCE)
+            Some(BRIEF_TIMEOUT)
         } else if self.is_closing() || matches!(self.transport, Transport::Session(_)) {
-            self.patience
+            self.timeout
         } else if self.paused.intersects(Pause::QUEUE | Pause::CONNECTING) {
             // It waits for us, and what it sent is still to be read.
             None
         } else if self.state.intersects(State::ERROR_PENDING | State::WAS_RESET) {
-            Some(RESET_PATIENCE)
+            Some(BRIEF_TIMEOUT)
         } else {
-            self.patience.filter(|_| self.state.intersects(half_closed))
+            self.timeout.filter(|_| self.state.intersects(half_closed))
         }
     }
 }
@@ -54,7 +54,7 @@ impl Channel {
 impl EventLoop {
     /// Sees to it that [`Self::supervise`] runs within `delay`.
     pub(in crate::engine) fn supervise_in(&mut self, id: ChannelId, delay: Duration) {
-        let timer = self.timers.insert(self.now() + delay, Action::Supervise(id));
+        let timer = self.timers.insert(self.now() + delay, Action::Deadline(id));
         if let Some(earlier) = self.channels[id].timer.replace(timer) {
             self.cancel(earlier);
         }
@@ -71,11 +71,11 @@ impl EventLoop {
     pub(in crate::engine) fn watch_progress(&mut self, id: ChannelId) {
         let channel = &self.channels[id];
         if channel.timer.is_none()
-            && let Some(patience) = channel.patience_now()
+            && let Some(timeout) = channel.current_timeout()
         {
             // An early look at a stream notes its send queue, against which later ones see progress.
-            let first_look = if channel.is_datagram() { patience } else { Duration::from_secs(1) };
-            self.supervise_in(id, patience.min(first_look));
+            let first_look = if channel.is_datagram() { timeout } else { Duration::from_secs(1) };
+            self.supervise_in(id, timeout.min(first_look));
         }
     }
 
@@ -115,8 +115,8 @@ impl EventLoop {
                 Err(io::Error::new(io::ErrorKind::TimedOut, "connect timed out")),
             );
         }
-        let (closing, partner, patience) =
-            (channel.is_closing(), channel.partner, channel.patience_now());
+        let (closing, partner, timeout) =
+            (channel.is_closing(), channel.partner, channel.current_timeout());
         if closing && self.has_finished_closing(id) {
             return self.release_soon(id);
         }
@@ -126,12 +126,12 @@ impl EventLoop {
             .last_progress(id)
             .max(partner_progress)
             .map_or(Duration::ZERO, |progress| now - progress);
-        let left = patience.map(|patience| patience.saturating_sub(stalled));
+        let left = timeout.map(|timeout| timeout.saturating_sub(stalled));
         match left {
             Some(Duration::ZERO) => self.expire(id),
             // The kernel sends no event when its queue empties, so look, ever less often.
             _ if closing => {
-                self.supervise_in(id, (stalled / 2).clamp(QUIET / 5, Duration::from_secs(1)))
+                self.supervise_in(id, (stalled / 2).clamp(QUIET_PERIOD / 5, Duration::from_secs(1)))
             }
             Some(left) => self.supervise_in(id, left),
             None => {}
@@ -144,7 +144,7 @@ impl EventLoop {
             return false;
         }
         let channel = &self.channels[id];
-        let lingered = now - channel.last_read.max(channel.last_write) >= QUIET
+        let lingered = now - channel.last_read.max(channel.last_write) >= QUIET_PERIOD
             || now - channel.last_write >= LINGER;
         channel.outbox.is_none() && (lingered || channel.ends_with_reset())
     }
@@ -161,7 +161,7 @@ impl EventLoop {
         if done {
             self.release_soon(id);
         } else if flushed || self.channels[id].timer.is_none() {
-            self.supervise_in(id, QUIET / 5);
+            self.supervise_in(id, QUIET_PERIOD / 5);
         }
     }
 
@@ -173,7 +173,7 @@ impl EventLoop {
             self.close(id, CloseReason::SessionTimeout, CloseMode::Graceful);
         } else if channel.state.intersects(State::ERROR_PENDING | State::WAS_RESET) {
             let partner = channel.partner;
-            self.lose(id, channel.transport.unread());
+            self.count_lost(id, channel.transport.unread());
             self.fail(id, io::ErrorKind::ConnectionReset.into());
             // The partner has had its time already.
             if let Some(partner) = partner {

@@ -58,10 +58,10 @@ impl EventLoop {
         let (Some(first), Some(second)) = (self.channel(client), self.channel(server)) else {
             return;
         };
-        let patience = if first.is_datagram() { second.patience } else { first.patience };
+        let timeout = if first.is_datagram() { second.timeout } else { first.timeout };
         self.channels[client].partner = Some(server);
         self.channels[server].partner = Some(client);
-        self.channels[server].patience = patience;
+        self.channels[server].timeout = timeout;
         self.mark_relayed(client);
         self.mark_relayed(server);
     }
@@ -87,14 +87,14 @@ impl EventLoop {
             channel.state.toggle(State::ABOVE_WATER);
             self.deferred.push_back(Deferred::WritabilityChanged(id));
         }
-        let mut slack = 0;
+        let mut unused_capacity = 0;
         if queued == 0
             && let Some(mut outbox) = channel.outbox.take()
         {
-            slack = std::mem::take(&mut outbox.slack);
+            unused_capacity = std::mem::take(&mut outbox.unused_capacity);
             buffer_pool::give(outbox);
             self.complete_flush(id, true);
         }
-        self.charge(before + slack, queued);
+        self.charge(before + unused_capacity, queued);
     }
 }

@@ -67,30 +67,30 @@ pub struct Profile {
     pub(in crate::engine) group: Arc<ChannelGroup>,
     pub(in crate::engine) low_water: usize,
     pub(in crate::engine) high_water: usize,
-    pub(in crate::engine) patience: Option<Duration>,
+    pub(in crate::engine) timeout: Option<Duration>,
     pub(in crate::engine) is_background: bool,
 }
 
 impl Profile {
-    /// `patience` is how long a half-closed stream, or a datagram session, lives without progress.
+    /// `timeout` is how long a half-closed stream, or a datagram session, lives without progress.
     pub fn new(
         group: Arc<ChannelGroup>,
         socket: &SocketOptions,
-        patience: Option<Duration>,
+        timeout: Option<Duration>,
     ) -> Arc<Self> {
         let (low_water, high_water) = (socket.low_water.0, socket.high_water.0);
-        Arc::new(Self { group, low_water, high_water, patience, is_background: false })
+        Arc::new(Self { group, low_water, high_water, timeout, is_background: false })
     }
 
     /// For channels that nobody configures, reports on or waits for.
     pub fn standalone(name: &str) -> Arc<Self> {
-        let (group, patience) =
+        let (group, timeout) =
             (ChannelGroup::new(name, Arc::default()), Some(Duration::from_secs(5)));
         Arc::new(Self {
             group,
             low_water: 32 << 10,
             high_water: 64 << 10,
-            patience,
+            timeout,
             is_background: true,
         })
     }

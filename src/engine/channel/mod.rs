@@ -129,7 +129,7 @@ pub struct Channel {
     pub(super) peer: Option<SocketAddr>,
     pub(super) timer: Option<TimerId>,
     /// How long a half-closed stream, or a session, lives without progress.
-    pub(super) patience: Option<Duration>,
+    pub(super) timeout: Option<Duration>,
     pub(super) held_by_handlers: usize,
     pub(super) serial: u64,
     pub(super) totals: Totals,
@@ -157,7 +157,7 @@ impl Channel {
             pipeline: Some(Pipeline::default()),
             outbox: None,
             extras: None,
-            patience: membership.profile().patience,
+            timeout: membership.profile().timeout,
             membership,
             partner: None,
             peer: None,

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::message::Message;
-use super::{Edit, Entry, Event, Inbound, Outbound, Pipeline, Place};
+use super::{Edit, Entry, Event, HandlerState, Inbound, Outbound, Pipeline};
 use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::flow::Pause;
 use crate::engine::channel::{Channel, ChannelId, State};
@@ -16,7 +16,7 @@ pub struct Context<'a> {
     /// For other channels, timers and tasks. Write to the handler's own channel through the context.
     pub event_loop: &'a mut EventLoop,
     pub(in crate::engine) id: ChannelId,
-    pub(in crate::engine) place: &'a mut Place,
+    pub(in crate::engine) state: &'a mut HandlerState,
     /// The handlers toward the tail.
     pub(in crate::engine) rest: &'a mut [Entry],
     pub(in crate::engine) outbound: &'a mut [Box<dyn Outbound>],
@@ -49,10 +49,10 @@ impl Context<'_> {
             let mut ctx = Context {
                 event_loop: self.event_loop,
                 id: self.id,
-                place: &mut entry.place,
+                state: &mut entry.state,
                 rest,
                 outbound: self.outbound,
-                depth: self.depth + usize::from(self.place.has_outbound),
+                depth: self.depth + usize::from(self.state.has_outbound),
             };
             call(entry.handler.as_mut(), &mut ctx);
         }
@@ -115,24 +115,24 @@ impl Context<'_> {
     /// Sets this handler's one timer, which goes when the handler or the channel does.
     pub fn set_timer(&mut self, deadline: Instant) {
         self.cancel_timer();
-        self.place.timer = Some(self.event_loop.timers.insert(deadline, Action::Handler(self.id)));
+        self.state.timer = Some(self.event_loop.timers.insert(deadline, Action::Handler(self.id)));
     }
 
     pub fn cancel_timer(&mut self) {
-        if let Some(timer) = self.place.timer.take() {
+        if let Some(timer) = self.state.timer.take() {
             self.event_loop.cancel(timer);
         }
     }
 
     pub fn has_timer(&self) -> bool {
-        self.place.timer.is_some()
+        self.state.timer.is_some()
     }
 
     /// Says how much payload this handler holds now, for the buffer limit.
     #[inline]
     pub fn set_held(&mut self, bytes: usize) {
         let after = u32::try_from(bytes).unwrap_or(u32::MAX);
-        let before = std::mem::replace(&mut self.place.held, after);
+        let before = std::mem::replace(&mut self.state.held, after);
         if before != after {
             let held = &mut self.channel_mut().held_by_handlers;
             *held = *held - before as usize + after as usize;
@@ -146,7 +146,7 @@ impl Context<'_> {
 
     /// Replaces this handler, found by its name, with `successors`, of which there may be none.
     pub fn replace_self(&mut self, successors: Pipeline) {
-        self.edit(Edit::Replace(self.place.name.into(), successors));
+        self.edit(Edit::Replace(self.state.name.into(), successors));
     }
 
     /// Whether an edit waits for this dispatch to end. A decoder then stops, and keeps the rest of its input.

@@ -34,7 +34,7 @@ impl Pipeline {
             let outbound = &mut self.outbound[..];
             call(
                 entry.handler.as_mut(),
-                &mut Context { event_loop, id, place: &mut entry.place, rest, outbound, depth },
+                &mut Context { event_loop, id, state: &mut entry.state, rest, outbound, depth },
             );
         }
     }
@@ -144,7 +144,7 @@ impl EventLoop {
     }
 
     /// Runs code that belongs to no channel, so that its panic cannot end the loop.
-    pub(in crate::engine) fn shielded(&mut self, run: impl FnOnce(&mut Self)) {
+    pub(in crate::engine) fn catch_panic(&mut self, run: impl FnOnce(&mut Self)) {
         if catch_unwind(AssertUnwindSafe(|| run(self))).is_err() {
             tracing::error!("a task panicked");
         }
@@ -173,9 +173,9 @@ impl EventLoop {
     pub(in crate::engine) fn fire_handler_timer(&mut self, id: ChannelId, timer: TimerId) {
         self.with_pipeline(id, |event_loop, pipeline| {
             if let Some(index) =
-                pipeline.inbound.iter().position(|entry| entry.place.timer == Some(timer))
+                pipeline.inbound.iter().position(|entry| entry.state.timer == Some(timer))
             {
-                pipeline.inbound[index].place.timer = None;
+                pipeline.inbound[index].state.timer = None;
                 pipeline.call(event_loop, id, index, |handler, ctx| handler.timer(ctx));
             }
         });
@@ -217,9 +217,9 @@ impl EventLoop {
                 let depth = pipeline.depth(index);
                 let (rest, outbound) = (&mut pipeline.inbound[index..], &mut pipeline.outbound[..]);
                 let mut ctx =
-                    Context { event_loop, id, place: &mut entry.place, rest, outbound, depth };
+                    Context { event_loop, id, state: &mut entry.state, rest, outbound, depth };
                 entry.handler.removed(&mut ctx);
-                event_loop.retire(id, entry);
+                event_loop.drop_entry(id, entry);
             }
         });
     }
@@ -244,27 +244,27 @@ impl EventLoop {
     pub(in crate::engine) fn drop_handlers(&mut self, id: ChannelId) {
         let pipeline = self.channels[id].pipeline.replace(Pipeline::default());
         for entry in pipeline.into_iter().flat_map(|pipeline| pipeline.inbound) {
-            self.retire(id, entry);
+            self.drop_entry(id, entry);
         }
     }
 
-    fn retire(&mut self, id: ChannelId, entry: Entry) {
-        if let Some(timer) = entry.place.timer {
+    fn drop_entry(&mut self, id: ChannelId, entry: Entry) {
+        if let Some(timer) = entry.state.timer {
             self.cancel(timer);
         }
-        self.channels[id].held_by_handlers -= entry.place.held as usize;
-        self.charge(entry.place.held as usize, 0);
+        self.channels[id].held_by_handlers -= entry.state.held as usize;
+        self.charge(entry.state.held as usize, 0);
     }
 
     /// Runs what has been deferred. Only the top of the loop's stack may call this.
     #[inline]
-    pub(in crate::engine) fn settle(&mut self) {
+    pub(in crate::engine) fn run_deferred(&mut self) {
         while let Some(deferred) = self.deferred.pop_front() {
             match deferred {
                 Deferred::WritabilityChanged(id) => self.fire(id, Event::WritabilityChanged),
                 Deferred::Deactivate(id) => self.deactivate(id),
                 Deferred::Release(id) => self.release(id),
-                Deferred::Task(task) => self.shielded(task),
+                Deferred::Task(task) => self.catch_panic(task),
             }
         }
     }

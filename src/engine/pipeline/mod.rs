@@ -119,11 +119,11 @@ pub enum Edit {
 
 pub(super) struct Entry {
     pub handler: Box<dyn Inbound>,
-    pub place: Place,
+    pub state: HandlerState,
 }
 
 /// What the engine keeps for a handler.
-pub(super) struct Place {
+pub(super) struct HandlerState {
     pub name: &'static str,
     pub role: Option<HandlerRole>,
     pub has_outbound: bool,
@@ -164,7 +164,7 @@ impl Pipeline {
     /// Gives a role to the handler that was added last.
     pub fn with_role(&mut self, role: HandlerRole) -> &mut Self {
         if let Some(entry) = self.inbound.last_mut() {
-            entry.place.role = Some(role);
+            entry.state.role = Some(role);
         }
         self
     }
@@ -175,11 +175,11 @@ impl Pipeline {
 
     /// The role of the handler at the tail.
     pub fn last_role(&self) -> Option<HandlerRole> {
-        self.inbound.last()?.place.role
+        self.inbound.last()?.state.role
     }
 
     pub fn names(&self) -> impl DoubleEndedIterator<Item = &'static str> {
-        self.inbound.iter().map(|entry| entry.place.name)
+        self.inbound.iter().map(|entry| entry.state.name)
     }
 
     /// Makes an edit at once, with no lifecycle calls: for a pipeline that is still being built.
@@ -198,11 +198,16 @@ impl Pipeline {
         handler: Box<dyn Inbound>,
         outbound: Option<Box<dyn Outbound>>,
     ) -> &mut Self {
-        let place =
-            Place { name, role: None, has_outbound: outbound.is_some(), timer: None, held: 0 };
+        let state = HandlerState {
+            name,
+            role: None,
+            has_outbound: outbound.is_some(),
+            timer: None,
+            held: 0,
+        };
         // Spare capacity would be paid for by every idle connection.
         self.inbound.reserve_exact(1);
-        self.inbound.push(Entry { handler, place });
+        self.inbound.push(Entry { handler, state });
         if let Some(outbound) = outbound {
             self.outbound.reserve_exact(1);
             self.outbound.push(outbound);
@@ -211,9 +216,9 @@ impl Pipeline {
     }
 
     fn position(&self, selector: Selector) -> Option<usize> {
-        self.inbound.iter().position(|Entry { place, .. }| match selector {
-            Selector::Role(role) => place.role == Some(role),
-            Selector::Name(name) => place.name == name,
+        self.inbound.iter().position(|Entry { state, .. }| match selector {
+            Selector::Role(role) => state.role == Some(role),
+            Selector::Name(name) => state.name == name,
         })
     }
 
@@ -229,12 +234,12 @@ impl Pipeline {
 
     /// How many outbound halves lie between the handler at `index` and the head.
     pub(super) fn depth(&self, index: usize) -> usize {
-        self.inbound[..index].iter().filter(|entry| entry.place.has_outbound).count()
+        self.inbound[..index].iter().filter(|entry| entry.state.has_outbound).count()
     }
 
     pub(super) fn take(&mut self, index: usize) -> Entry {
         let mut entry = self.inbound.remove(index);
-        if std::mem::take(&mut entry.place.has_outbound) {
+        if std::mem::take(&mut entry.state.has_outbound) {
             self.outbound.remove(self.depth(index));
         }
         entry

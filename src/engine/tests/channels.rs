@@ -53,7 +53,7 @@ fn a_channel_reads_again_only_when_every_reason_to_pause_has_gone() {
 }
 
 /// A channel with output that its peer has not taken, and listeners to both promises.
-fn promising(journal: &Journal) -> EmbeddedChannel {
+fn with_promises(journal: &Journal) -> EmbeddedChannel {
     let mut channel = EmbeddedChannel::stream(|_| ());
     channel.set_stalled(true);
     channel.write(Message::Bytes(b"x"));
@@ -68,7 +68,7 @@ fn promising(journal: &Journal) -> EmbeddedChannel {
 #[test]
 fn a_graceful_close_keeps_its_promises_waiting_for_the_output() {
     let journal = Journal::default();
-    let mut channel = promising(&journal);
+    let mut channel = with_promises(&journal);
     channel.event_loop.close(channel.id(), CloseReason::Finished, CloseMode::Graceful);
     channel.advance(SECOND);
     assert_eq!(journal.take(), "");
@@ -80,7 +80,7 @@ fn a_graceful_close_keeps_its_promises_waiting_for_the_output() {
 #[test]
 fn an_abrupt_close_fails_a_write_promise_and_counts_the_loss() {
     let journal = Journal::default();
-    let mut channel = promising(&journal);
+    let mut channel = with_promises(&journal);
     channel.event_loop.close(channel.id(), CloseReason::Killed, CloseMode::Immediate);
     channel.run();
     assert_eq!(journal.take(), "killed, flushed false");
@@ -89,7 +89,7 @@ fn an_abrupt_close_fails_a_write_promise_and_counts_the_loss() {
 
 #[test]
 fn attributes_are_found_by_type_and_last_as_long_as_the_socket() {
-    let (mut channel, guard) = (promising(&Journal::default()), Arc::new(()));
+    let (mut channel, guard) = (with_promises(&Journal::default()), Arc::new(()));
     let attributes = channel.event_loop.channel_mut(channel.id()).unwrap().attributes_mut();
     attributes.add(1u8);
     attributes.add(guard.clone());

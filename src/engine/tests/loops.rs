@@ -8,7 +8,7 @@ use std::thread;
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// How many of 1,000 waiting tasks run in a turn whose I/O took `io_time`.
 fn tasks_in_one_turn(io_ratio: u32, io_time: Duration) -> usize {
@@ -20,7 +20,7 @@ fn tasks_in_one_turn(io_ratio: u32, io_time: Duration) -> usize {
     }
     // A turn that begins in the future has spent no time on I/O, however slow the machine.
     event_loop.now =
-        if io_time.is_zero() { event_loop.now + PATIENCE } else { event_loop.now - io_time };
+        if io_time.is_zero() { event_loop.now + TIMEOUT } else { event_loop.now - io_time };
     driver.work(&mut event_loop);
     let in_one_turn = done.load(Relaxed);
     while driver.has_work(&event_loop) {
@@ -54,7 +54,7 @@ fn tasks_from_many_threads_all_run_in_their_order_past_one_that_panics() {
     });
     let mut next = [0; 3];
     for _ in 0..6000 {
-        let (sender, number) = results.recv_timeout(PATIENCE).unwrap();
+        let (sender, number) = results.recv_timeout(TIMEOUT).unwrap();
         assert_eq!(number, next[sender]);
         next[sender] += 1;
     }
@@ -68,7 +68,7 @@ fn listening() -> (TcpListener, SocketAddr) {
 }
 
 #[test]
-fn the_boss_deals_clients_to_workers_in_turn_with_their_attributes() {
+fn the_boss_assigns_clients_to_workers_in_turn_with_their_attributes() {
     fn thread_name() -> String {
         thread::current().name().unwrap().into()
     }
@@ -92,10 +92,10 @@ fn the_boss_deals_clients_to_workers_in_turn_with_their_attributes() {
     let bootstrap = ServerBootstrap::new(start("worker", 2), Profile::standalone("test"), child)
         .parent(Arc::new(|pipeline| _ = pipeline.add("stamp", Stamp)));
     let bound = bootstrap.bind(start("boss", 1).next(), Bound::Tcp(Arc::new(socket.into())));
-    bound.wait(PATIENCE).unwrap().unwrap();
+    bound.wait(TIMEOUT).unwrap().unwrap();
     for worker in [1, 2, 1, 2] {
         let (mut client, mut names) = (TcpStream::connect(address).unwrap(), String::new());
-        client.set_read_timeout(Some(PATIENCE)).unwrap();
+        client.set_read_timeout(Some(TIMEOUT)).unwrap();
         client.write_all(b"?").unwrap();
         client.read_to_string(&mut names).unwrap();
         assert_eq!(names, format!("boss-1 worker-{worker}"));
@@ -115,7 +115,7 @@ fn a_connect_promise_tells_of_success_refusal_and_cancellation() {
             id.filter(|_| is_cancelled)
                 .inspect(|&id| event_loop.close(id, CloseReason::Finished, CloseMode::Graceful));
         });
-        outcome.recv_timeout(PATIENCE).unwrap()
+        outcome.recv_timeout(TIMEOUT).unwrap()
     };
     let (socket, address) = listening();
     assert_eq!(dial(address, false), None);
@@ -123,8 +123,9 @@ fn a_connect_promise_tells_of_success_refusal_and_cancellation() {
     drop(socket);
 
     // Bound, so that nothing else can take the port, but not listening.
-    let deaf = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
-    deaf.bind(&SocketAddr::new(address.ip(), 0).into()).unwrap();
-    let address = deaf.local_addr().unwrap().as_socket().unwrap();
+    let not_listening =
+        socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    not_listening.bind(&SocketAddr::new(address.ip(), 0).into()).unwrap();
+    let address = not_listening.local_addr().unwrap().as_socket().unwrap();
     assert_eq!(dial(address, false), Some(io::ErrorKind::ConnectionRefused));
 }

@@ -29,7 +29,7 @@ static DESCRIPTORS_ARE_SCARCE: AtomicBool = AtomicBool::new(false);
 
 /// A descriptor that is kept for a client's server until its pipeline starts. Without it, a crowd
 /// of clients could take every descriptor, and none of them could be forwarded.
-pub(in crate::engine) type Spare = Option<Registry>;
+pub(in crate::engine) type ReservedFd = Option<Registry>;
 
 pub(in crate::engine) struct Acceptor {
     pub bound: Bound,
@@ -52,7 +52,7 @@ impl Acceptor {
     pub fn socket(&self) -> &Socket {
         match &self.bound {
             Bound::Tcp(socket) | Bound::Unix(socket) | Bound::Udp(socket) => socket,
-            Bound::Local(port) => port.bell(),
+            Bound::Local(port) => port.wake_receiver(),
         }
     }
 
@@ -69,18 +69,18 @@ impl Acceptor {
             return Ok((Connection::Local(socket, reset), addresses));
         }
         let is_scarce = DESCRIPTORS_ARE_SCARCE.load(Relaxed);
-        let spare = is_scarce.then(|| registry.try_clone()).transpose()?;
+        let reserved_fd = is_scarce.then(|| registry.try_clone()).transpose()?;
         let (socket, peer) = self.socket().accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
         if !is_scarce && socket.as_raw_fd() as u64 >= self.scarce_from {
             DESCRIPTORS_ARE_SCARCE.store(true, Relaxed);
         }
         let addresses = Addresses { peer: peer.as_socket().map(canonical), local: None };
         if let Bound::Tcp(_) = self.bound {
-            return Ok((Connection::Tcp(socket, spare), addresses));
+            return Ok((Connection::Tcp(socket, reserved_fd), addresses));
         }
         // Unlike TCP sockets, these do not inherit their listener's buffer sizes.
         self.bootstrap.unix_options.apply_buffers(&socket)?;
-        Ok((Connection::Unix(socket, spare), addresses))
+        Ok((Connection::Unix(socket, reserved_fd), addresses))
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Buf;
 
 use super::Transport;
-use super::sys::{DatagramBatch, Envelope, kernel_drops};
+use super::sys::{DatagramBatch, DatagramInfo, kernel_drops};
 use crate::engine::buffer_pool;
 use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::flow::Pause;
@@ -22,7 +22,7 @@ const MAX_IPV6_DATAGRAM: usize = 65_527;
 const BATCHES_A_TURN: usize = 4;
 /// What all sessions of one socket may have waiting to be sent.
 const SHARED_QUEUE: usize = 4 << 20;
-const ASK_FOR_DROPS: Duration = Duration::from_secs(1);
+const DROP_CHECK_DELAY: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(1);
 
 /// A router has asked for smaller packets. The kernel fragments from now on, and the server is fine.
@@ -92,7 +92,7 @@ impl EventLoop {
     /// The kernel announces no drop, so a server's socket is asked a while after it had replies.
     fn watch_kernel_drops(&mut self, id: ChannelId) {
         if !std::mem::replace(&mut self.channels[id].extras().is_watching_drops, true) {
-            self.schedule(ASK_FOR_DROPS, move |event_loop| event_loop.collect_kernel_drops(id));
+            self.schedule(DROP_CHECK_DELAY, move |event_loop| event_loop.collect_kernel_drops(id));
         }
     }
 
@@ -126,7 +126,7 @@ impl EventLoop {
             return self.count_for_client(id, reason, 1);
         }
         self.deliver(id, Message::Frames(datagram));
-        self.settle();
+        self.run_deferred();
     }
 
     pub(super) fn queue_datagram(&mut self, id: ChannelId, payload: &[u8]) {
@@ -156,7 +156,7 @@ impl EventLoop {
         self.channels[id].count_frames_out(1);
         let outbox = self.channels[owner].outbox.get_or_insert_with(buffer_pool::take);
         outbox.bytes.extend_from_slice(payload);
-        outbox.datagrams.push(Envelope { length: payload.len(), route });
+        outbox.datagrams.push(DatagramInfo { length: payload.len(), route });
         self.outbox_changed(owner, before);
     }
 
@@ -200,7 +200,7 @@ impl EventLoop {
                     break;
                 }
             };
-            let length = rest[..sent].iter().map(|envelope| envelope.length).sum();
+            let length = rest[..sent].iter().map(|datagram| datagram.length).sum();
             outbox.bytes.advance(length);
             channel.count_written(length, now);
             done += sent;

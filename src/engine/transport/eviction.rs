@@ -8,20 +8,20 @@ use crate::engine::event_loop::EventLoop;
 
 impl EventLoop {
     /// The session to end for a new one, if the table evicts.
-    pub(super) fn quietest_session(&mut self, id: ChannelId) -> Option<ChannelId> {
+    pub(super) fn least_recent_session(&mut self, id: ChannelId) -> Option<ChannelId> {
         if !self.table(id)?.bootstrap.evicts_sessions {
             return None;
         }
         loop {
             let table = self.table(id)?;
-            let Some(&(heard, session)) = table.quietest.last() else {
+            let Some(&(last_read, session)) = table.least_recent.last() else {
                 self.rank_sessions(id)?;
                 continue;
             };
-            if self.is_live(session) && self.channels[session].last_read == heard {
+            if self.is_live(session) && self.channels[session].last_read == last_read {
                 return Some(session);
             }
-            self.table(id)?.quietest.pop();
+            self.table(id)?.least_recent.pop();
         }
     }
 
@@ -32,10 +32,10 @@ impl EventLoop {
         let mut ranked: Vec<_> =
             live.map(|&session| (self.channels[session].last_read, session)).collect();
         let last = ranked.len().checked_sub(1)? / 8;
-        ranked.select_nth_unstable_by_key(last, |&(heard, _)| heard);
-        let mut quietest = ranked[..=last].to_vec();
-        quietest.sort_unstable_by_key(|&(heard, _)| Reverse(heard));
-        self.table(id)?.quietest = quietest;
+        ranked.select_nth_unstable_by_key(last, |&(last_read, _)| last_read);
+        let mut least_recent = ranked[..=last].to_vec();
+        least_recent.sort_unstable_by_key(|&(last_read, _)| Reverse(last_read));
+        self.table(id)?.least_recent = least_recent;
         Some(())
     }
 }

@@ -31,8 +31,8 @@ pub struct LocalPort {
     /// Only the listening channel's loop takes this lock.
     waiting: Mutex<Receiver<Waiting>>,
     /// A byte written to the rope makes the bell readable, which is what the listener's loop polls.
-    rope: Socket,
-    bell: Socket,
+    wake_sender: Socket,
+    wake_receiver: Socket,
 }
 
 fn socket_pair() -> io::Result<(Socket, Socket)> {
@@ -42,8 +42,8 @@ fn socket_pair() -> io::Result<(Socket, Socket)> {
 impl LocalPort {
     pub fn new(backlog: usize) -> io::Result<Arc<Self>> {
         let (backlog, waiting) = sync_channel(backlog.clamp(1, 4096));
-        let (rope, bell) = socket_pair()?;
-        Ok(Arc::new(Self { backlog, waiting: Mutex::new(waiting), rope, bell }))
+        let (wake_sender, wake_receiver) = socket_pair()?;
+        Ok(Arc::new(Self { backlog, waiting: Mutex::new(waiting), wake_sender, wake_receiver }))
     }
 
     /// Returns the client's end, which does not block.
@@ -54,17 +54,17 @@ impl LocalPort {
         };
         self.backlog.try_send((server, flag.clone(), addresses)).map_err(full)?;
         // If the rope is full, the bell is ringing already.
-        let _ = self.rope.send(&[0]);
+        let _ = self.wake_sender.send(&[0]);
         Ok((client, flag))
     }
 
-    pub(super) fn bell(&self) -> &Socket {
-        &self.bell
+    pub(super) fn wake_receiver(&self) -> &Socket {
+        &self.wake_receiver
     }
 
     pub(super) fn accept(&self) -> io::Result<Waiting> {
         // Silenced before the look, so that a connection made after it rings again.
-        let _ = (&self.bell).read(&mut [0; 512]);
+        let _ = (&self.wake_receiver).read(&mut [0; 512]);
         let waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.try_recv().map_err(|_| io::ErrorKind::WouldBlock.into())
     }

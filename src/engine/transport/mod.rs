@@ -22,7 +22,7 @@ use mio::Interest;
 use mio::unix::SourceFd;
 use socket2::Socket;
 
-pub(super) use acceptor::{Acceptor, Spare};
+pub(super) use acceptor::{Acceptor, ReservedFd};
 pub use datagram::MAX_DATAGRAM;
 pub use local::LocalPort;
 pub(super) use local::ResetFlag;
@@ -31,7 +31,7 @@ pub(super) use sessions::{Session, SessionTable};
 pub(super) use splice::{Pipe, PipePool};
 pub use stdio::bridge_stdio;
 pub(super) use stream::Stream;
-pub(super) use sys::{DatagramBatch, Envelope};
+pub(super) use sys::{DatagramBatch, DatagramInfo};
 pub use sys::{kernel_drops, release_free_memory};
 
 use super::channel::addresses::canonical;
@@ -151,8 +151,8 @@ impl EventLoop {
     #[inline]
     pub(super) fn note_readiness(&mut self, event: &mio::event::Event) {
         let Some((id, channel)) = self.channels.by_token(event.token()) else { return };
-        let troubled = event.is_read_closed() || event.is_error() || event.is_priority();
-        if troubled {
+        let is_exceptional = event.is_read_closed() || event.is_error() || event.is_priority();
+        if is_exceptional {
             channel.state |= State::READABLE;
             channel.state.set(
                 State::HUNG_UP,
@@ -174,7 +174,7 @@ impl EventLoop {
             channel.state |= State::WRITABLE;
         }
         let connecting = channel.state.contains(State::CONNECTING);
-        if troubled || connecting || channel.wants_input() {
+        if is_exceptional || connecting || channel.wants_input() {
             self.make_ready(id);
         }
         if unblocked && !connecting {
@@ -205,7 +205,7 @@ impl EventLoop {
     pub fn write_at_head(&mut self, id: ChannelId, message: Message<'_>) {
         let Some(channel) = self.channels.get(id) else { return };
         match message {
-            _ if !channel.accepts_writes() => self.lose(id, message.payload_len()),
+            _ if !channel.accepts_writes() => self.count_lost(id, message.payload_len()),
             Message::Bytes(bytes) if channel.is_datagram() => self.queue_datagram(id, bytes),
             Message::Frames(frames) if channel.is_datagram() => {
                 frames.payloads().for_each(|payload| self.queue_datagram(id, payload));

@@ -20,7 +20,7 @@ use crate::engine::server_bootstrap::{Accepted, Connection, ServerBootstrap};
 use crate::stats::{CloseReason, Dropped, Refusal};
 
 /// How long a replaced session still passes replies on.
-const RETIREMENT: Duration = Duration::from_secs(2);
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 pub(in crate::engine) struct SessionTable {
     pub socket: Arc<Socket>,
@@ -28,7 +28,7 @@ pub(in crate::engine) struct SessionTable {
     address: SocketAddr,
     pub(super) sessions: HashMap<Route, ChannelId>,
     /// The next to be evicted, the quietest last. Ranked in bulk, so that a datagram updates no order.
-    pub(super) quietest: Vec<(Instant, ChannelId)>,
+    pub(super) least_recent: Vec<(Instant, ChannelId)>,
 }
 
 pub(in crate::engine) struct Session {
@@ -48,7 +48,7 @@ impl SessionTable {
                 setsockopt(&*socket, sockopt::Ipv6RecvPacketInfo, &true)?;
             }
         }
-        Ok(Self { socket, bootstrap, address, sessions: HashMap::new(), quietest: Vec::new() })
+        Ok(Self { socket, bootstrap, address, sessions: HashMap::new(), least_recent: Vec::new() })
     }
 }
 
@@ -73,7 +73,7 @@ impl EventLoop {
         let addresses = Addresses { peer: Some(canonical(route.peer)), local: None };
         let bound = table.address;
         let room = Membership::within(&profile, table.bootstrap.max_children);
-        let evicted = if room.is_none() { self.quietest_session(id) } else { None };
+        let evicted = if room.is_none() { self.least_recent_session(id) } else { None };
         // The evicted session gives up its place by the end of this turn.
         match room.or_else(|| evicted.map(|_| Membership::new(&profile))) {
             Some(membership) => {
@@ -127,16 +127,16 @@ impl EventLoop {
     /// Makes each client's next datagram open a new session. Replies to the old ones still arrive for a while.
     pub fn renew_sessions(&mut self, id: ChannelId) {
         let Some(table) = self.table(id) else { return };
-        let retired = std::mem::take(&mut table.sessions);
+        let replaced = std::mem::take(&mut table.sessions);
         // At the cap, the old sessions would keep their own clients out.
-        let has_room = table.bootstrap.child_profile.group.size() + retired.len()
+        let has_room = table.bootstrap.child_profile.group.size() + replaced.len()
             <= table.bootstrap.max_children;
-        for &session in retired.values() {
+        for &session in replaced.values() {
             let extras = self.channels.get_mut(session).and_then(|channel| channel.extras.as_mut());
             extras.into_iter().for_each(|extras| extras.attributes.release_claims());
         }
-        self.schedule(if has_room { RETIREMENT } else { Duration::ZERO }, |event_loop| {
-            retired.into_values().for_each(|session| {
+        self.schedule(if has_room { GRACE_PERIOD } else { Duration::ZERO }, |event_loop| {
+            replaced.into_values().for_each(|session| {
                 event_loop.close(session, CloseReason::Finished, CloseMode::Graceful)
             });
         });

@@ -24,7 +24,7 @@ pub(in crate::engine) struct Pipe {
     reader: OwnedFd,
     writer: OwnedFd,
     length: usize,
-    _census: Rc<()>,
+    _counted: Rc<()>,
 }
 
 impl Pipe {
@@ -38,10 +38,10 @@ impl Pipe {
 pub(in crate::engine) struct PipePool {
     free: Vec<Pipe>,
     /// Each pipe holds a clone, so the count of clones is the count of pipes.
-    census: Rc<()>,
+    live_count: Rc<()>,
     /// After the kernel has refused a pipe, copying goes on until then.
     refused_until: Option<Instant>,
-    is_swept: bool,
+    is_trim_scheduled: bool,
     was_used: bool,
 }
 
@@ -51,7 +51,7 @@ impl PipePool {
         if let Some(pipe) = self.free.pop() {
             return Some(pipe);
         }
-        if Rc::strong_count(&self.census) > PIPES_A_LOOP
+        if Rc::strong_count(&self.live_count) > PIPES_A_LOOP
             || self.refused_until.is_some_and(|until| now < until)
         {
             return None;
@@ -59,7 +59,7 @@ impl PipePool {
         let made = nix::unistd::pipe2(OFlag::O_NONBLOCK | OFlag::O_CLOEXEC).and_then(
             |(reader, writer)| {
                 fcntl(&writer, FcntlArg::F_SETPIPE_SZ(PIPE_SIZE as i32))?;
-                Ok(Pipe { reader, writer, length: 0, _census: self.census.clone() })
+                Ok(Pipe { reader, writer, length: 0, _counted: self.live_count.clone() })
             },
         );
         self.refused_until = made.is_err().then(|| now + Duration::from_secs(1));
@@ -172,16 +172,16 @@ impl EventLoop {
 
     fn return_pipe(&mut self, pipe: Pipe) {
         self.pipes.free.push(pipe);
-        if !std::mem::replace(&mut self.pipes.is_swept, true) {
-            self.schedule(KEEP_UNUSED, Self::sweep_pipes);
+        if !std::mem::replace(&mut self.pipes.is_trim_scheduled, true) {
+            self.schedule(KEEP_UNUSED, Self::trim_pipes);
         }
     }
 
     /// Gives descriptors back once the bulk traffic has stopped.
-    fn sweep_pipes(&mut self) {
-        self.pipes.is_swept = std::mem::take(&mut self.pipes.was_used);
-        if self.pipes.is_swept {
-            self.schedule(KEEP_UNUSED, Self::sweep_pipes);
+    fn trim_pipes(&mut self) {
+        self.pipes.is_trim_scheduled = std::mem::take(&mut self.pipes.was_used);
+        if self.pipes.is_trim_scheduled {
+            self.schedule(KEEP_UNUSED, Self::trim_pipes);
         } else {
             self.pipes.free.clear();
         }

@@ -13,7 +13,7 @@ use socket2::Socket;
 pub fn bridge_stdio(socket: Socket) -> io::Result<()> {
     socket.set_nonblocking(false)?;
     let input = socket.try_clone()?;
-    let feeder = thread::Builder::new().name("stdin".into()).spawn(move || {
+    let stdin_thread = thread::Builder::new().name("stdin".into()).spawn(move || {
         let outcome = copy(io::stdin(), &input);
         let _ = input.shutdown(Shutdown::Write);
         outcome
@@ -22,7 +22,11 @@ pub fn bridge_stdio(socket: Socket) -> io::Result<()> {
     let outcome = copy(&socket, File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let _ = socket.shutdown(Shutdown::Both);
     // The feeder may be blocked on a terminal, and ends with the process then.
-    if feeder.is_finished() { outcome.and(feeder.join().unwrap_or(Ok(()))) } else { outcome }
+    if stdin_thread.is_finished() {
+        outcome.and(stdin_thread.join().unwrap_or(Ok(())))
+    } else {
+        outcome
+    }
 }
 
 /// The other side leaving early is an end like any other: the pipeline's log says why it left.

@@ -13,7 +13,7 @@ use super::Transport;
 use super::local::ResetFlag;
 use super::memory::Memory;
 use crate::engine::buffer_pool;
-use crate::engine::channel::buffers::USUAL_READ;
+use crate::engine::channel::buffers::DEFAULT_MAX_READ;
 use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::pacing::Direction;
 use crate::engine::channel::{Channel, ChannelId, State};
@@ -22,7 +22,7 @@ use crate::engine::pipeline::message::Message;
 use crate::stats::CloseReason;
 
 /// What one channel may read in a turn before the others have had theirs.
-const TURN_BYTES: usize = USUAL_READ;
+const TURN_BYTES: usize = DEFAULT_MAX_READ;
 const TURN_READS: usize = 16;
 /// From this size a write goes to the socket at once: batching would gain less than the copy costs.
 const WRITE_THROUGH: usize = 32 << 10;
@@ -112,7 +112,7 @@ impl EventLoop {
                 return self.make_ready(id);
             }
             bytes += self.try_splice(id).unwrap_or_else(|| self.read_once(id));
-            self.settle();
+            self.run_deferred();
         }
         let channel = &self.channels[id];
         if channel.state.contains(State::INPUT_DONE | State::ERROR_PENDING) {
@@ -157,7 +157,7 @@ impl EventLoop {
                 channel.sizer.record(read);
                 channel.count_read(read, now);
                 if channel.is_closing() {
-                    self.lose(id, read);
+                    self.count_lost(id, read);
                 } else {
                     if channel.extras.is_some() {
                         self.spend_pace(id, Direction::Read, read);
@@ -198,7 +198,7 @@ impl EventLoop {
                 Ok(taken) => bytes = &bytes[taken..],
                 Err(error) => {
                     self.outbox_changed(id, before);
-                    self.lose(id, bytes.len());
+                    self.count_lost(id, bytes.len());
                     return self.write_failed(id, error);
                 }
             }
@@ -218,10 +218,10 @@ impl EventLoop {
             return Ok(0);
         }
         let channel = &self.channels[id];
-        let is_special = channel.extras.is_some();
+        let may_be_paced = channel.extras.is_some();
         let total = channel.queued() + more.len();
         let offered =
-            if is_special && total > 0 { self.paced(id, Direction::Write, total) } else { total };
+            if may_be_paced && total > 0 { self.paced(id, Direction::Write, total) } else { total };
         let channel = &mut self.channels[id];
         let Transport::Stream(stream) = &channel.transport else { return Ok(0) };
         if offered == 0 {
@@ -248,7 +248,7 @@ impl EventLoop {
         } else if offered < total {
             self.mark_dirty(id);
         }
-        if is_special {
+        if may_be_paced {
             self.spend_pace(id, Direction::Write, written);
         }
         Ok(written - from_queue)
@@ -264,7 +264,7 @@ impl EventLoop {
                 self.write_failed(id, error);
             }
             if let Some(outbox) = &mut self.channels[id].outbox {
-                let (before, after) = outbox.shed_slack();
+                let (before, after) = outbox.shrink();
                 self.charge(before, after);
             }
         }
@@ -272,7 +272,7 @@ impl EventLoop {
             .state
             .intersects(State::OUTPUT_ENDING | State::OUTPUT_DONE | State::INPUT_DONE)
         {
-            self.wind_down(id);
+            self.advance_close(id);
         }
     }
 
@@ -293,7 +293,7 @@ impl EventLoop {
     }
 
     /// Takes a stream of which one direction has ended, or is to end, as far as it can go.
-    fn wind_down(&mut self, id: ChannelId) {
+    fn advance_close(&mut self, id: ChannelId) {
         let channel = &mut self.channels[id];
         if channel.state.contains(State::RELEASING) {
             return;

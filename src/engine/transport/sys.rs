@@ -23,7 +23,7 @@ pub(in crate::engine) struct Route {
 }
 
 #[derive(Clone, Copy)]
-pub(in crate::engine) struct Envelope {
+pub(in crate::engine) struct DatagramInfo {
     pub length: usize,
     /// `None` on a connected socket.
     pub route: Option<Route>,
@@ -160,14 +160,14 @@ impl DatagramBatch {
         &mut self,
         socket: &Socket,
         mut bytes: &[u8],
-        envelopes: &[Envelope],
+        datagrams: &[DatagramInfo],
     ) -> io::Result<usize> {
-        let envelopes = &envelopes[..envelopes.len().min(BATCH)];
-        for (index, envelope) in envelopes.iter().enumerate() {
-            let (payload, rest) = bytes.split_at(envelope.length);
+        let datagrams = &datagrams[..datagrams.len().min(BATCH)];
+        for (index, datagram) in datagrams.iter().enumerate() {
+            let (payload, rest) = bytes.split_at(datagram.length);
             bytes = rest;
-            let name = envelope.route.map_or(0, |route| self.headers.names[index].set(route.peer));
-            let control = envelope
+            let name = datagram.route.map_or(0, |route| self.headers.names[index].set(route.peer));
+            let control = datagram
                 .route
                 .and_then(|route| route.local)
                 .map_or(0, |ip| self.headers.controls[index][0].set(ip));
@@ -175,7 +175,7 @@ impl DatagramBatch {
         }
         let messages = self.headers.messages.as_mut_ptr();
         // SAFETY: the headers point into `self` and `bytes`, and the kernel only reads the payloads.
-        counted(unsafe { libc::sendmmsg(socket.as_raw_fd(), messages, envelopes.len() as _, 0) })
+        counted(unsafe { libc::sendmmsg(socket.as_raw_fd(), messages, datagrams.len() as _, 0) })
     }
 }
 
