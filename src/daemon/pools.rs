@@ -9,7 +9,7 @@ use super::sockets::binding::warn_if_clamped;
 use crate::config::{Plan, UpstreamPlan};
 use crate::engine::StreamOptions;
 use crate::handlers::{Target, prepare_upstream};
-use crate::upstream::{Network, Pool, ServerProtocol, UpstreamOptions};
+use crate::upstream::{Network, Pool, ServerProtocol, UpstreamOptions, monitor};
 
 struct Running {
     pool: Arc<Pool>,
@@ -88,6 +88,7 @@ impl Pools {
         );
         if self.is_live {
             pool.configure(&plan.options, protocol.clone());
+            monitor::start(&pool);
             check_buffer_sizes(&plan);
         }
         let name = plan.name.clone();

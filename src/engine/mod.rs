@@ -4,7 +4,6 @@
 //! (a change of writability, a promise's result, a pipeline edit, a close) waits in the loop's
 //! deferred queue until the stack has unwound.
 
-mod backlog;
 mod bootstrap;
 mod budget;
 pub mod buffer_pool;
@@ -21,7 +20,6 @@ mod tests;
 mod timers;
 mod transport;
 
-pub use backlog::Backlog;
 pub use bootstrap::{Bootstrap, Remote, StreamOptions};
 pub use budget::Budget;
 pub use channel::addresses::{Addresses, Peer};

@@ -3,12 +3,13 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::connect::search::choose;
+use super::balancer::Readiness;
+use super::frame_encoder::FrameEncoder;
 use super::hashing::{Slot, client_slot};
 use super::options::Balance;
 use super::pool::Pool;
 use super::server_list::{HealthSnapshot, ServerProtocol};
-use crate::engine::{EncodeError, Encoder, FramingId};
+use crate::engine::{EncodeError, Frames, FramingId, Span};
 
 pub struct DryRun {
     pool: Arc<Pool>,
@@ -16,7 +17,8 @@ pub struct DryRun {
     client: Slot,
     /// With `per = "connection"`, the one server that gets everything.
     chosen: Option<usize>,
-    encoder: Option<Arc<dyn Encoder>>,
+    /// `None` for an unframed stream.
+    encoder: Option<FrameEncoder>,
 }
 
 impl DryRun {
@@ -26,36 +28,43 @@ impl DryRun {
         client: Option<IpAddr>,
         per_frame: bool,
     ) -> Self {
-        let (snapshot, client) = (pool.snapshot.load_full(), client_slot(client));
-        let chosen = if per_frame { None } else { choose(pool, &snapshot, &[], || client) };
-        let encoder = snapshot.server_list.protocol.as_ref().unwrap_or(inherited).encoder.clone();
-        let options = &snapshot.server_list.options;
-        let encoder = encoder.filter(|_| !options.is_datagram() || options.max_datagram.is_some());
+        let (snapshot, client) = (pool.snapshot(), client_slot(client));
+        let chosen = if per_frame { None } else { pick(pool, &snapshot, client) };
+        let encoder = Some(FrameEncoder::new(&snapshot.server_list, inherited))
+            .filter(FrameEncoder::carries_frames);
         Self { pool: pool.clone(), snapshot, client, chosen, encoder }
     }
 
-    /// The identities of the servers that get the next frame.
+    /// The identities of the servers that would get this frame.
     pub fn servers_for(
         &self,
         payload: &[u8],
         framing: FramingId,
     ) -> Result<Vec<&str>, EncodeError> {
-        self.snapshot.server_list.options.datagram_for(payload.len())?;
-        if let Some(encoder) = self.encoder.as_ref().filter(|encoder| encoder.id() != framing) {
-            encoder.encode(payload, &mut Vec::new())?;
+        if let Some(encoder) = &self.encoder {
+            let span = Span::bare(0..payload.len());
+            encoder.encode(
+                Frames { data: payload, spans: &[span], framing },
+                &span,
+                &mut Vec::new(),
+            )?;
         }
-        let server_list = &self.snapshot.server_list;
-        let members: Vec<usize> = match (self.chosen, server_list.options.balance) {
+        let options = &self.snapshot.server_list.options;
+        let indexes = match (self.chosen, options.balance) {
             (Some(chosen), _) => vec![chosen],
-            (None, Balance::All) => (0..server_list.members.len())
-                .filter(|&index| self.snapshot.serves[index])
-                .collect(),
-            (None, _) => choose(&self.pool, &self.snapshot, &[], || {
-                server_list.options.key.slot(payload, self.client)
-            })
-            .into_iter()
-            .collect(),
+            (None, Balance::All) => self.snapshot.balancer.indexes().collect(),
+            (None, _) => {
+                let slot = options.key.slot(payload, self.client);
+                Vec::from_iter(pick(&self.pool, &self.snapshot, slot))
+            }
         };
-        Ok(members.into_iter().map(|index| server_list.members[index].server.identity()).collect())
+        let members = &self.snapshot.server_list.members;
+        Ok(indexes.into_iter().map(|index| members[index].server.identity()).collect())
     }
+}
+
+/// Nothing is sent, so every server is ready and has no load.
+fn pick(pool: &Pool, snapshot: &HealthSnapshot, slot: Slot) -> Option<usize> {
+    let mut cursor = snapshot.balancer.cursor_at(pool.take_turn());
+    snapshot.balancer.pick(&mut cursor, || slot, |_| Readiness::Ready, |_| 0)
 }

@@ -49,7 +49,7 @@ impl Key {
 }
 
 /// A server as hashing sees it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct HashNode {
     seed: u64,
     weight: u32,
@@ -65,7 +65,7 @@ impl HashNode {
     }
 }
 
-/// The label of the hash_node that owns `slot`.
+/// The label of the node that owns `slot`.
 pub fn slot_owner<T>(slot: Slot, nodes: impl Iterator<Item = (T, HashNode)>) -> Option<T> {
     let draws = nodes.map(|(label, hash_node)| (label, hash_node.draw(slot)));
     draws.reduce(|best, next| if next.1.beats(best.1) { next } else { best }).map(|best| best.0)

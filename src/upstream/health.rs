@@ -1,171 +1,160 @@
-//! Ejecting servers and bringing them back: by active checks, and by what connects report.
+//! Whether a server is up, judged from the outcomes of connects and checks. All workers share it.
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::connect::dial::is_shortage;
-use super::options::{HealthOptions, UpstreamOptions};
-use super::pool::Pool;
-use super::probe::probe;
-use super::server::Server;
-use crate::engine::{EventLoop, Repeat};
-use crate::stats::Stat;
+use arc_swap::ArcSwapOption;
 
-pub(super) const FIRST_BACKOFF: Duration = Duration::from_millis(100);
-pub(super) const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+use super::options::HealthOptions;
 
-impl Pool {
-    /// A connect has worked. For UDP that proves nothing: only a reply does.
-    pub(super) fn note_connected(self: &Arc<Self>, server: &Server) {
-        if !server.address.is_datagram() {
-            self.note_alive(server);
-        }
+pub const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+pub const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+
+/// A change of a server's state. Of several workers that report at once, only one is given it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Transition {
+    Up,
+    Down,
+}
+
+/// Methods that take `checks` are given the upstream's `health`, if it has one.
+#[derive(Default)]
+pub struct Health {
+    is_down: AtomicBool,
+    is_being_checked: AtomicBool,
+    /// Connects in a row that have failed.
+    failed_connects: AtomicU32,
+    /// Checks in a row that disagree with the state.
+    contrary_checks: AtomicU32,
+    last_error: ArcSwapOption<String>,
+}
+
+impl Health {
+    pub fn is_up(&self) -> bool {
+        !self.is_down.load(Relaxed)
     }
 
-    pub fn note_alive(self: &Arc<Self>, server: &Server) {
-        if server.failed_connects.load(Relaxed) > 0 {
-            server.failed_connects.store(0, Relaxed);
+    pub fn last_error(&self) -> Option<String> {
+        self.last_error.load().as_deref().cloned()
+    }
+
+    /// The server has accepted a connection, or replied to a datagram.
+    pub(super) fn answered(&self, checks: Option<&HealthOptions>) -> Option<Transition> {
+        // Loaded first, so that the usual case writes nothing that workers share.
+        if self.failed_connects.load(Relaxed) > 0 {
+            self.failed_connects.store(0, Relaxed);
         }
-        // With active checks, it takes `rise` of those.
-        if !server.is_up() && self.server_list().options.health.is_none() {
-            self.set_up(server, true);
-        }
+        // With active checks, only `rise` of those bring it back.
+        if self.is_up() || checks.is_some() { None } else { self.set(Transition::Up) }
     }
 
     /// A connect has failed, or a UDP server's port is closed.
-    pub fn note_failure(
-        self: &Arc<Self>,
-        event_loop: &mut EventLoop,
-        server: &Arc<Server>,
+    pub(super) fn connect_failed(
+        &self,
         error: &io::Error,
-    ) {
-        let options = self.server_list().options.clone();
-        self.doubt_address(server, error);
-        server.counters().add(Stat::ConnectFailures, 1);
-        server.last_error.store(Some(Arc::new(error.to_string())));
-        if server.is_up() {
-            tracing::warn!(upstream = self.name, server = server.identity(), %error, "cannot reach a server");
-        }
-        let fall =
-            options.health.as_ref().map_or(HealthOptions::default().fall, |health| health.fall);
-        if server.failed_connects.fetch_add(1, Relaxed).saturating_add(1) >= fall
-            && self.set_up(server, false)
-        {
-            self.retry_later(event_loop, server, &options, FIRST_BACKOFF);
-        }
+        checks: Option<&HealthOptions>,
+    ) -> Option<Transition> {
+        self.last_error.store(Some(Arc::new(error.to_string())));
+        let fall = checks.map_or_else(|| HealthOptions::default().fall, |checks| checks.fall);
+        let failures = self.failed_connects.fetch_add(1, Relaxed).saturating_add(1);
+        if failures >= fall { self.set(Transition::Down) } else { None }
     }
 
-    /// The server's name may have moved, or it may listen on another of the name's addresses.
-    fn doubt_address(self: &Arc<Self>, server: &Arc<Server>, error: &io::Error) {
-        if server.address.is_datagram() && error.kind() != io::ErrorKind::TimedOut {
-            server.first_address.store(server.last_address.load(Relaxed) + 1, Relaxed);
-        }
-        let server_list = self.server_list();
-        let member = server_list.members.iter().find(|member| Arc::ptr_eq(&member.server, server));
-        let name = member.and_then(|member| member.name.as_ref());
-        if let Some(name) = name.filter(|name| !name.was_resolved_lately()) {
-            self.refresh(name);
-        }
+    /// Gives a server another chance. Its failures still count, so one more ejects it again.
+    pub(super) fn readmit(&self) -> Option<Transition> {
+        self.set(Transition::Up)
     }
 
-    pub(super) fn start_checks(
-        self: &Arc<Self>,
-        event_loop: &mut EventLoop,
-        options: &Arc<UpstreamOptions>,
-    ) {
-        match &options.health {
-            Some(health) => self.repeat(
-                event_loop,
-                Repeat::FixedRate(health.interval.0),
-                options,
-                Self::check_all,
-            ),
-            None => self.members().iter().for_each(|member| {
-                self.retry_later(event_loop, &member.server, options, FIRST_BACKOFF)
-            }),
-        }
+    /// False if a check is under way already.
+    pub(super) fn begin_check(&self) -> bool {
+        !self.is_being_checked.swap(true, Relaxed)
     }
 
-    /// Without active checks, finds out when an ejected server is back. It uses a connect of its own,
-    /// since a client's would put writers on two servers.
-    fn retry_later(
-        self: &Arc<Self>,
-        event_loop: &mut EventLoop,
-        server: &Arc<Server>,
-        options: &Arc<UpstreamOptions>,
-        delay: Duration,
-    ) {
-        if options.health.is_some() || server.is_up() {
-            return;
-        }
-        // A UDP server can only be given another chance, which costs datagrams if it is still away.
-        let delay = if options.is_datagram() { LONGEST_BACKOFF } else { delay };
-        let (pool, server, options) = (Arc::downgrade(self), server.clone(), options.clone());
-        event_loop.schedule(delay, move |event_loop| {
-            let Some(pool) = pool.upgrade().filter(|pool| pool.has(&options) && !server.is_up())
-            else {
-                return;
-            };
-            let server_list = pool.server_list();
-            let Some(member) =
-                server_list.members.iter().position(|member| Arc::ptr_eq(&member.server, &server))
-            else {
-                return;
-            };
-            let next_delay = (delay * 2).min(LONGEST_BACKOFF);
-            if server_list.members.len() == 1 && !options.is_datagram() {
-                // Every client tries a lone server anyway.
-                return pool.retry_later(event_loop, &server, &options, LONGEST_BACKOFF);
+    /// Ends a check whose outcome says nothing about the server.
+    pub(super) fn abandon_check(&self) {
+        self.is_being_checked.store(false, Relaxed);
+    }
+
+    pub(super) fn finish_check(
+        &self,
+        outcome: &io::Result<()>,
+        checks: &HealthOptions,
+    ) -> Option<Transition> {
+        self.is_being_checked.store(false, Relaxed);
+        let (needed, transition) = match outcome {
+            Ok(()) => (checks.rise, Transition::Up),
+            Err(error) => {
+                self.last_error.store(Some(Arc::new(format!("health check: {error}"))));
+                (checks.fall, Transition::Down)
             }
-            let timeout = options.connect_timeout.0.unwrap_or(LONGEST_BACKOFF);
-            probe(
-                event_loop,
-                &pool.clone(),
-                &server_list,
-                member,
-                timeout,
-                move |event_loop, outcome| match outcome {
-                    Ok(()) => {
-                        pool.set_up(&server, true);
-                        pool.note_connected(&server);
-                    }
-                    Err(_) => pool.retry_later(event_loop, &server, &options, next_delay),
-                },
-            );
-        });
-    }
-
-    fn check_all(self: &Arc<Self>, event_loop: &mut EventLoop) {
-        let server_list = self.server_list();
-        let Some(HealthOptions { timeout, rise, fall, .. }) = server_list.options.health else {
-            return;
         };
-        for (index, member) in server_list.members.iter().enumerate() {
-            if member.server.is_being_checked.swap(true, Relaxed) {
-                continue;
-            }
-            let (pool, server) = (self.clone(), member.server.clone());
-            probe(event_loop, self, &server_list, index, timeout.0, move |_, outcome| {
-                server.is_being_checked.store(false, Relaxed);
-                match &outcome {
-                    Err(error) if is_shortage(error) => return,
-                    Err(error) => {
-                        pool.doubt_address(&server, error);
-                        server.last_error.store(Some(Arc::new(format!("health check: {error}"))))
-                    }
-                    Ok(()) => {}
-                }
-                let passed = outcome.is_ok();
-                let needed = if passed { rise } else { fall };
-                if passed == server.is_up() {
-                    server.contrary_checks.store(0, Relaxed);
-                } else if server.contrary_checks.fetch_add(1, Relaxed) + 1 >= needed {
-                    server.failed_connects.store(0, Relaxed);
-                    pool.set_up(&server, passed);
-                }
-            });
+        if outcome.is_ok() == self.is_up() {
+            self.contrary_checks.store(0, Relaxed);
+        } else if self.contrary_checks.fetch_add(1, Relaxed) + 1 >= needed {
+            self.failed_connects.store(0, Relaxed);
+            return self.set(transition);
         }
+        None
+    }
+
+    fn set(&self, transition: Transition) -> Option<Transition> {
+        let is_down = transition == Transition::Down;
+        (self.is_down.swap(is_down, Relaxed) != is_down).then(|| {
+            self.contrary_checks.store(0, Relaxed);
+            transition
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Transition::{Down, Up};
+    use super::*;
+
+    fn refused() -> io::Error {
+        io::ErrorKind::ConnectionRefused.into()
+    }
+
+    fn check(health: &Health, passes: bool) -> Option<Transition> {
+        let checks = HealthOptions { rise: 2, fall: 3, ..HealthOptions::default() };
+        assert!(health.begin_check() && !health.begin_check());
+        health.finish_check(&if passes { Ok(()) } else { Err(refused()) }, &checks)
+    }
+
+    #[test]
+    fn only_failed_connects_in_a_row_eject_and_one_answer_brings_back() {
+        let health = Health::default();
+        let fail = || health.connect_failed(&refused(), None);
+        assert_eq!([fail(), fail(), health.answered(None), fail(), fail()], [None; 5]);
+        assert_eq!([fail(), fail(), health.answered(None)], [Some(Down), None, Some(Up)]);
+    }
+
+    #[test]
+    fn checks_must_disagree_with_the_state_several_times_in_a_row() {
+        let health = Health::default();
+        let run =
+            |outcomes: &[bool]| outcomes.iter().map(|&it| check(&health, it)).collect::<Vec<_>>();
+        assert_eq!(run(&[false, false, true, false, false]), [None; 5]);
+        assert_eq!(
+            run(&[false, true, false, true, true]),
+            [Some(Down), None, None, None, Some(Up)]
+        );
+    }
+
+    #[test]
+    fn with_checks_a_connect_does_not_bring_a_server_back() {
+        let (health, checks) = (Health::default(), HealthOptions { fall: 1, ..Default::default() });
+        assert_eq!(health.connect_failed(&refused(), Some(&checks)), Some(Down));
+        assert_eq!((health.answered(Some(&checks)), health.is_up()), (None, false));
+    }
+
+    #[test]
+    fn a_readmitted_server_is_ejected_by_its_next_failure() {
+        let health = Health::default();
+        let fail = || health.connect_failed(&refused(), None);
+        assert_eq!([fail(), fail(), fail()], [None, None, Some(Down)]);
+        assert_eq!([health.readmit(), fail()], [Some(Up), Some(Down)]);
     }
 }

@@ -1,11 +1,14 @@
-//! Groups of servers: balancing, health, name resolution, dialling, and dealing frames.
+//! Groups of servers: balancing, health, name resolution, dialling, and sending frames.
 
-mod balance;
+mod balancer;
 mod connect;
 mod dry_run;
+mod frame_encoder;
+mod gauge;
 mod hashing;
 mod health;
 mod key;
+pub mod monitor;
 mod network;
 mod options;
 mod pool;

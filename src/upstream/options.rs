@@ -9,7 +9,7 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::key::Key;
-use crate::engine::{EncodeError, MAX_DATAGRAM};
+use crate::engine::MAX_DATAGRAM;
 use crate::values::{
     Address, ByteString, Endpoint, GIB, List, MIB, Period, Size, SocketOptions, Timeout, choice,
     expand_variables, non_empty, parse_text, size_within, within,
@@ -86,17 +86,6 @@ impl UpstreamOptions {
     /// Whether the servers are UDP.
     pub fn is_datagram(&self) -> bool {
         self.servers.first().is_some_and(|server| server.address.is_datagram())
-    }
-
-    /// The size of the largest datagram, which a payload of `length` must fit. `None` for streams.
-    #[inline]
-    pub(super) fn datagram_for(&self, length: usize) -> Result<Option<usize>, EncodeError> {
-        match self.is_datagram().then(|| self.max_datagram.map_or(MAX_DATAGRAM, |size| size.0)) {
-            Some(largest) if length > largest => {
-                Err(EncodeError("the payload is too large for a datagram"))
-            }
-            largest => Ok(largest),
-        }
     }
 }
 

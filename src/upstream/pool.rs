@@ -2,19 +2,21 @@
 //! clients follow its servers, and its health and counters carry on.
 
 use std::collections::HashMap;
-use std::ops::ControlFlow;
+use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use arc_swap::ArcSwap;
 
 use super::connect::resolve::HostName;
+use super::gauge::Gauge;
+use super::health::Transition;
 use super::network::Network;
 use super::options::{OnDown, UpstreamOptions};
 use super::server::Server;
 use super::server_list::{HealthSnapshot, Member, ServerList, ServerProtocol};
-use crate::engine::{CloseMode, EventLoop, Repeat};
-use crate::stats::{CloseReason, Counters};
+use crate::engine::{CloseMode, EventLoop};
+use crate::stats::{CloseReason, Counters, Stat};
 
 /// Tells the users of pools on one loop that one has changed.
 #[derive(Default)]
@@ -25,20 +27,23 @@ type Notify = fn(&mut EventLoop, &Arc<Pool>);
 pub struct Pool {
     pub name: String,
     pub counters: Counters,
-    /// Held for mirrors by anything other than a server's queue, or by frames that wait for a server.
-    pub unassigned_bytes: AtomicUsize,
+    /// Frames that wait for any server, and not for a particular one.
+    pub unassigned: Arc<Gauge>,
+    /// What `mirror` with `per = "connection"` holds. It is apart, so that it never pauses a client.
+    pub mirrored: Arc<Gauge>,
     pub(super) network: Arc<Network>,
     pub(super) snapshot: ArcSwap<HealthSnapshot>,
-    pub(super) turn: AtomicUsize,
-    /// How often standing connections have been told to make way for new ones.
-    pub(super) renewals: AtomicUsize,
+    /// Counts the connections that were balanced.
+    turn: AtomicUsize,
+    /// How often its links have been told to reconnect.
+    renewals: AtomicUsize,
     is_removed: AtomicBool,
     /// Orders changes of the snapshot. Traffic only reads the snapshot, and never takes this.
     changing: Mutex<()>,
 }
 
 impl Pool {
-    /// Nothing is resolved or checked until [`Self::configure`].
+    /// No name is resolved until [`Self::configure`].
     pub fn new(
         name: &str,
         options: &UpstreamOptions,
@@ -49,7 +54,8 @@ impl Pool {
         Arc::new(Self {
             name: name.into(),
             counters: Counters::default(),
-            unassigned_bytes: 0.into(),
+            unassigned: Arc::default(),
+            mirrored: Arc::default(),
             network: network.clone(),
             snapshot: ArcSwap::from_pointee(HealthSnapshot::new(Arc::new(server_list), false)),
             turn: 0.into(),
@@ -59,7 +65,7 @@ impl Pool {
         })
     }
 
-    /// Takes new settings, and starts the lookups and checks that they call for.
+    /// Takes new settings, and looks up their host names.
     pub fn configure(
         self: &Arc<Self>,
         options: &UpstreamOptions,
@@ -75,18 +81,6 @@ impl Pool {
         });
         // Begun here and not by the timer, so that the first client finds a lookup to wait for.
         self.refresh_names();
-        let pool = self.clone();
-        self.network.workers.next().execute(move |event_loop| {
-            if !pool.server_list().names.is_empty() {
-                pool.repeat(
-                    event_loop,
-                    Repeat::FixedDelay(options.dns_refresh.0),
-                    &options,
-                    |pool, _| pool.refresh_names(),
-                );
-            }
-            pool.start_checks(event_loop, &options);
-        });
     }
 
     pub fn is_on_backups(&self) -> bool {
@@ -128,6 +122,22 @@ impl Pool {
         server_list.options.queue.0.saturating_mul(server_list.members.len())
     }
 
+    pub(super) fn snapshot(&self) -> Arc<HealthSnapshot> {
+        self.snapshot.load_full()
+    }
+
+    pub(super) fn take_turn(&self) -> usize {
+        self.turn.fetch_add(1, Relaxed)
+    }
+
+    pub(super) fn next_turn(&self) -> usize {
+        self.turn.load(Relaxed)
+    }
+
+    pub(super) fn renewals(&self) -> usize {
+        self.renewals.load(Relaxed)
+    }
+
     pub(super) fn server_list(&self) -> Arc<ServerList> {
         self.snapshot.load().server_list.clone()
     }
@@ -141,26 +151,7 @@ impl Pool {
         Arc::ptr_eq(&self.snapshot.load().server_list.options, options)
     }
 
-    /// Runs `task` periodically for as long as `options` are in force.
-    pub(super) fn repeat(
-        self: &Arc<Self>,
-        event_loop: &mut EventLoop,
-        repeat: Repeat,
-        options: &Arc<UpstreamOptions>,
-        task: fn(&Arc<Self>, &mut EventLoop),
-    ) {
-        // Weak, so that a removed pool is looked after exactly as long as it has clients.
-        let (pool, options) = (Arc::downgrade(self), options.clone());
-        event_loop.repeat(repeat, move |event_loop| match pool.upgrade() {
-            Some(pool) if pool.has(&options) => {
-                task(&pool, event_loop);
-                ControlFlow::Continue(())
-            }
-            _ => ControlFlow::Break(()),
-        });
-    }
-
-    fn refresh_names(self: &Arc<Self>) {
+    pub(super) fn refresh_names(self: &Arc<Self>) {
         self.server_list().names.values().for_each(|name| self.refresh(name));
     }
 
@@ -178,7 +169,7 @@ impl Pool {
         });
     }
 
-    /// Replaces its standing connections, each once it has written what it began.
+    /// Replaces its links, each once it has written what it began.
     pub fn renew_connections(self: &Arc<Self>) {
         self.renewals.fetch_add(1, Relaxed);
         self.renew_server_list();
@@ -188,22 +179,73 @@ impl Pool {
         self.server_list().options.servers.iter().any(|server| server.address.is_local())
     }
 
-    pub(super) fn set_up(self: &Arc<Self>, server: &Server, up: bool) -> bool {
-        let changed = server.is_ejected.swap(!up, Relaxed) == up;
-        if changed {
-            server.contrary_checks.store(0, Relaxed);
-            let (upstream, name) = (&self.name, server.identity());
-            match server.last_error.load().as_deref() {
-                Some(error) if !up => {
-                    tracing::warn!(upstream, server = name, error, "server is down")
-                }
-                _ => tracing::info!(upstream, server = name, "server is up"),
-            }
-            self.change(|snapshot| {
-                HealthSnapshot::new(snapshot.server_list.clone(), snapshot.on_backups)
-            });
+    /// A connect has worked. For UDP that proves nothing: only a reply does.
+    pub(super) fn note_connected(self: &Arc<Self>, server: &Server) {
+        if !server.address.is_datagram() {
+            self.note_alive(server);
         }
-        changed
+    }
+
+    pub fn note_alive(self: &Arc<Self>, server: &Server) {
+        let transition =
+            server.health.answered(self.snapshot.load().server_list.options.health.as_ref());
+        self.apply(server, transition);
+    }
+
+    pub(super) fn note_failure(
+        self: &Arc<Self>,
+        server: &Arc<Server>,
+        error: &io::Error,
+    ) -> Option<Transition> {
+        self.recheck_address(server, error);
+        server.counters().add(Stat::ConnectFailures, 1);
+        let transition =
+            server.health.connect_failed(error, self.server_list().options.health.as_ref());
+        self.apply(server, transition);
+        transition
+    }
+
+    pub(super) fn note_check(self: &Arc<Self>, server: &Arc<Server>, outcome: &io::Result<()>) {
+        // A reload may have removed `health` since the check began, and then nothing would undo a failure.
+        let Some(checks) = &self.server_list().options.health else {
+            return server.health.abandon_check();
+        };
+        if let Err(error) = outcome {
+            self.recheck_address(server, error);
+        }
+        self.apply(server, server.health.finish_check(outcome, checks));
+    }
+
+    /// A connect to an ejected server has worked.
+    pub(super) fn readmit(self: &Arc<Self>, server: &Server) {
+        self.apply(server, server.health.readmit());
+        self.note_connected(server);
+    }
+
+    /// The server's name may have moved, or it may listen on another of the name's addresses.
+    fn recheck_address(self: &Arc<Self>, server: &Arc<Server>, error: &io::Error) {
+        if server.address.is_datagram() && error.kind() != io::ErrorKind::TimedOut {
+            server.first_address.store(server.last_address.load(Relaxed) + 1, Relaxed);
+        }
+        let server_list = self.server_list();
+        let name =
+            server_list.position(server).and_then(|at| server_list.members[at].name.as_ref());
+        if let Some(name) = name.filter(|name| !name.was_resolved_lately()) {
+            self.refresh(name);
+        }
+    }
+
+    fn apply(self: &Arc<Self>, server: &Server, transition: Option<Transition>) {
+        let (upstream, name) = (&self.name, server.identity());
+        match transition {
+            None => return,
+            Some(Transition::Up) => tracing::info!(upstream, server = name, "server is up"),
+            Some(Transition::Down) => {
+                let error = server.health.last_error();
+                tracing::warn!(upstream, server = name, error, "server is down")
+            }
+        }
+        self.change(|before| HealthSnapshot::new(before.server_list.clone(), before.on_backups));
     }
 
     fn change(self: &Arc<Self>, next: impl FnOnce(&HealthSnapshot) -> HealthSnapshot) {
@@ -229,7 +271,7 @@ impl Pool {
 }
 
 /// With `on_down = "close"`, the servers that must be left without connections.
-fn to_close(before: &HealthSnapshot, after: &HealthSnapshot) -> Vec<Arc<Server>> {
+pub(super) fn to_close(before: &HealthSnapshot, after: &HealthSnapshot) -> Vec<Arc<Server>> {
     if after.server_list.options.on_down == OnDown::Keep {
         return Vec::new();
     }

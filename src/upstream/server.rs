@@ -1,10 +1,10 @@
 //! One server's health and counters, which outlive reloads.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
 
-use arc_swap::ArcSwapOption;
-
+use super::gauge::Gauge;
+use super::health::Health;
 use crate::engine::ChannelGroup;
 use crate::stats::Counters;
 use crate::values::Address;
@@ -13,18 +13,11 @@ pub struct Server {
     pub address: Address,
     /// Its connections. The group's name is the server's identity.
     pub group: Arc<ChannelGroup>,
-    /// Waiting for it with `per = "frame"`, on all workers.
-    pub queued_bytes: AtomicUsize,
-    pub queued_frames: AtomicUsize,
-    pub last_error: ArcSwapOption<String>,
-    pub(super) is_ejected: AtomicBool,
-    pub(super) is_being_checked: AtomicBool,
-    /// In a row.
-    pub(super) failed_connects: AtomicU32,
-    /// Checks in a row that disagree with the server's state.
-    pub(super) contrary_checks: AtomicU32,
-    /// A UDP connect always works, so the turn among a name's addresses passes on only at a refusal.
-    /// These are the position to start from, and the one that was dialled last.
+    /// What waits for it with `per = "frame"`, on all workers.
+    pub queued: Arc<Gauge>,
+    pub health: Health,
+    /// A UDP connect always works, so a name's next address is tried only after a refusal. These are
+    /// the position of the address to try first, and of the one that was dialled last.
     pub(super) first_address: AtomicUsize,
     pub(super) last_address: AtomicUsize,
 }
@@ -34,13 +27,8 @@ impl Server {
         Arc::new(Self {
             address,
             group: ChannelGroup::new(identity, Arc::default()),
-            queued_bytes: 0.into(),
-            queued_frames: 0.into(),
-            last_error: ArcSwapOption::empty(),
-            is_ejected: false.into(),
-            is_being_checked: false.into(),
-            failed_connects: 0.into(),
-            contrary_checks: 0.into(),
+            queued: Arc::default(),
+            health: Health::default(),
             first_address: 0.into(),
             last_address: 0.into(),
         })
@@ -55,6 +43,6 @@ impl Server {
     }
 
     pub fn is_up(&self) -> bool {
-        !self.is_ejected.load(Relaxed)
+        self.health.is_up()
     }
 }

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::balance::schedule;
+use super::balancer::{Balancer, Candidate};
 use super::connect::resolve::HostName;
 use super::hashing::HashNode;
 use super::options::{Failback, ServerOptions, UpstreamOptions};
@@ -14,7 +14,7 @@ use crate::engine::{Bootstrap, Encoder, Pipeline, Profile, StreamOptions};
 use crate::values::{Address, Endpoint, Host};
 
 /// How long a closing connection that belongs to no client waits for a server that does not read.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Adds handlers to a server's channel, given whether that is a datagram channel.
 pub type Handlers = Arc<dyn Fn(&mut Pipeline, bool) + Send + Sync>;
@@ -37,7 +37,7 @@ pub struct Member {
     pub(super) bootstrap: Bootstrap,
 }
 
-pub(super) struct ServerList {
+pub struct ServerList {
     pub options: Arc<UpstreamOptions>,
     pub protocol: Option<ServerProtocol>,
     pub members: Vec<Member>,
@@ -90,6 +90,25 @@ impl ServerList {
         Self { options, protocol, members, names }
     }
 
+    pub fn position(&self, server: &Arc<Server>) -> Option<usize> {
+        self.members.iter().position(|member| Arc::ptr_eq(&member.server, server))
+    }
+
+    pub fn protocol_or<'a>(&'a self, inherited: &'a ServerProtocol) -> &'a ServerProtocol {
+        self.protocol.as_ref().unwrap_or(inherited)
+    }
+
+    pub fn candidates(&self, is_included: impl Fn(usize) -> bool) -> Vec<Candidate> {
+        let included = self.members.iter().enumerate().filter(|&(index, _)| is_included(index));
+        included
+            .map(|(index, member)| Candidate {
+                index,
+                weight: member.weight,
+                node: member.hash_node,
+            })
+            .collect()
+    }
+
     pub fn name_of(&self, endpoint: &Endpoint) -> Option<&Arc<HostName>> {
         self.names.get(host_name(endpoint)?)
     }
@@ -129,7 +148,7 @@ impl Member {
         written: &ServerOptions,
         options: &UpstreamOptions,
     ) -> Self {
-        let profile = Profile::new(server.group.clone(), &options.socket, Some(CLOSING_PATIENCE));
+        let profile = Profile::new(server.group.clone(), &options.socket, Some(CLOSING_TIMEOUT));
         let bootstrap = Bootstrap::new(profile).options(StreamOptions::from(&options.socket));
         Self {
             hash_node: HashNode::new(server.identity(), written.weight),
@@ -142,14 +161,14 @@ impl Member {
     }
 }
 
-/// A server_list, with its members' health taken into account.
+/// A server list, with its members' health taken into account.
 pub(super) struct HealthSnapshot {
     pub server_list: Arc<ServerList>,
     pub on_backups: bool,
     /// For each member, whether it takes traffic.
     pub serves: Vec<bool>,
-    /// The serving members' turns. It is empty when every server is down.
-    pub schedule: Vec<usize>,
+    /// Chooses among the members that serve.
+    pub balancer: Balancer,
 }
 
 impl HealthSnapshot {
@@ -165,9 +184,11 @@ impl HealthSnapshot {
         };
         let serves: Vec<bool> =
             members.iter().zip(up).map(|(member, up)| up && member.backup == on_backups).collect();
-        let serving = members.iter().enumerate().filter(|&(index, _)| serves[index]);
-        let schedule = schedule(serving.map(|(index, member)| (index, member.weight)));
-        Self { server_list, on_backups, serves, schedule }
+        let balancer = Balancer::new(
+            server_list.options.balance,
+            server_list.candidates(|index| serves[index]),
+        );
+        Self { server_list, on_backups, serves, balancer }
     }
 
     /// The snapshot after a reload, which leaves the backups only for a server that is up.
@@ -179,11 +200,11 @@ impl HealthSnapshot {
     }
 
     pub fn is_all_down(&self) -> bool {
-        self.schedule.is_empty()
+        self.balancer.is_empty()
     }
 
     /// Whether others serve in this server's place.
-    pub fn passes_over(&self, server: &Arc<Server>) -> bool {
+    pub fn is_replaced(&self, server: &Arc<Server>) -> bool {
         let mut members = self.server_list.members.iter().zip(&self.serves);
         !self.is_all_down()
             && members.any(|(member, serves)| !serves && Arc::ptr_eq(&member.server, server))

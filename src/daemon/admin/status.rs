@@ -114,7 +114,7 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
             .saturating_sub(frames_written + frames_dropped.values().sum::<u64>()),
         frames_dropped,
         bytes_queued: servers.iter().map(|server| server.bytes_queued).sum::<u64>()
-            + pool.unassigned_bytes.load(Relaxed) as u64,
+            + (pool.unassigned.bytes() + pool.mirrored.bytes()) as u64,
         mirror_copies_ended: pool.counters.get(Stat::MirrorsEnded),
         reply_bytes_discarded: pool.counters.get(Stat::DiscardedReplyBytes),
         servers,
@@ -135,9 +135,9 @@ fn server(Member { server, weight, backup, .. }: &Member) -> ServerStatus {
         bytes_sent: counters.get(Stat::BytesOut),
         bytes_received: counters.get(Stat::BytesIn),
         frames_written: counters.get(Stat::FramesWritten),
-        frames_queued: server.queued_frames.load(Relaxed) as u64,
-        bytes_queued: server.queued_bytes.load(Relaxed) as u64,
-        last_error: server.last_error.load().as_deref().cloned(),
+        frames_queued: server.queued.frames() as u64,
+        bytes_queued: server.queued.bytes() as u64,
+        last_error: server.health.last_error(),
     }
 }
 

@@ -36,6 +36,17 @@ pub struct ChannelId {
 }
 
 impl ChannelId {
+    /// An id that belongs to no loop, for tests of code that only passes ids around.
+    #[cfg(test)]
+    pub fn numbered(number: usize) -> Self {
+        Self { slot: number as u32, generation: 0 }
+    }
+
+    #[cfg(test)]
+    pub fn number(self) -> usize {
+        self.slot as usize
+    }
+
     pub(super) fn token(self) -> mio::Token {
         mio::Token(self.slot as usize)
     }

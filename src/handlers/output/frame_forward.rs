@@ -1,14 +1,15 @@
-//! `forward` with `per = "frame"`: the client's side of a dealer.
+//! `forward` with `per = "frame"`: gives a client's frames to a producer, and pauses the client
+//! while that is blocked.
 
 use std::sync::Arc;
 
 use super::upstream_ref::UpstreamRef;
-use crate::engine::{Backlog, CloseMode, Context, Event, Inbound, Initializer, Message, Pause};
+use crate::engine::{CloseMode, Context, Event, Inbound, Initializer, Message, Pause};
 use crate::handlers::setup::access_log;
 use crate::handlers::setup::build_context::Transport;
 use crate::stats::CloseReason;
 use crate::upstream::Pool;
-use crate::upstream::send::{self, Room, Seat, WhenFull};
+use crate::upstream::send::{self, Producer, RoomAvailable, Source};
 
 /// The user event that makes one-way inputs stop, after the whole frames already received.
 pub struct Stop;
@@ -22,91 +23,82 @@ pub fn prepare(
     transport: Transport,
 ) -> Initializer {
     Arc::new(move |pipeline| {
-        let backlog = Backlog::default();
+        let upstream = upstream.clone();
         pipeline.add(
             name,
-            Dealing {
-                upstream: upstream.clone(),
-                transport,
-                seat: None,
-                backlog,
-                has_ended_input: false,
-            },
+            FrameForward { upstream, transport, producer: None, has_input_ended: false },
         );
     })
 }
 
-struct Dealing {
+struct FrameForward {
     upstream: Arc<UpstreamRef>,
     transport: Transport,
-    seat: Option<Seat>,
-    /// The rest of the batch that found the queues full. The client is paused while it lasts.
-    backlog: Backlog,
-    has_ended_input: bool,
+    producer: Option<Producer>,
+    has_input_ended: bool,
 }
 
-impl Dealing {
+impl FrameForward {
+    fn start(&mut self, ctx: &mut Context<'_>) {
+        let source =
+            if self.transport == Transport::Datagram { Source::Datagram } else { Source::Stream };
+        self.producer = Some(self.upstream.producer(ctx, source));
+        ctx.channel_mut().widen_reads();
+        ctx.channel_mut().attributes_mut().add(FrameDestination(self.upstream.pool.clone()));
+        access_log::open(ctx.event_loop, ctx.id(), Some(&self.upstream.pool.name));
+        if send::is_stopping(ctx.event_loop) {
+            self.stop(ctx);
+        }
+    }
+
     fn stop(&self, ctx: &mut Context<'_>) {
-        // A local client is this daemon, flushing its own queues. It ends when it has.
+        // A local client is this daemon, which is flushing its own queues and will end by itself.
         if self.transport == Transport::Stream && !ctx.channel().is_input_cut_short() {
             let id = ctx.id();
             ctx.event_loop.end_input_early(id);
         }
     }
 
+    fn is_blocked(&self) -> bool {
+        self.producer.as_ref().is_some_and(Producer::is_blocked)
+    }
+
     fn retry(&mut self, ctx: &mut Context<'_>) {
-        let Some(seat) = &self.seat else { return };
-        self.backlog.offer_frames(|frames| seat.deal(ctx.event_loop, frames, WhenFull::Wait));
-        ctx.set_held(self.backlog.size());
-        if !self.backlog.is_empty() {
-            seat.wait(ctx.id());
-        } else if self.has_ended_input {
-            ctx.close(CloseReason::ClientClosed, CloseMode::Graceful);
-        } else {
-            ctx.resume(Pause::QUEUE);
+        let Some(producer) = self.producer.as_mut().filter(|producer| producer.is_blocked()) else {
+            return;
+        };
+        producer.retry(ctx.event_loop);
+        ctx.set_held(producer.held());
+        match (producer.is_blocked(), self.has_input_ended) {
+            (true, _) => {}
+            (false, true) => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
+            (false, false) => ctx.resume(Pause::QUEUE),
         }
     }
 }
 
-impl Inbound for Dealing {
+impl Inbound for FrameForward {
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
-        let (Some(seat), Message::Frames(mut frames)) = (&self.seat, message) else { return };
-        if self.backlog.is_empty() {
-            let when_full =
-                if self.transport == Transport::Datagram { WhenFull::Drop } else { WhenFull::Wait };
-            frames = frames.starting_at(seat.deal(ctx.event_loop, frames, when_full));
-            if frames.is_empty() {
-                return;
-            }
-            seat.wait(ctx.id());
+        let (Some(producer), Message::Frames(frames)) = (&mut self.producer, message) else {
+            return;
+        };
+        producer.send(ctx.event_loop, frames);
+        if producer.is_blocked() {
             ctx.pause(Pause::QUEUE);
+            ctx.set_held(producer.held());
         }
-        self.backlog.push(Message::Frames(frames));
-        ctx.set_held(self.backlog.size());
     }
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         match event {
-            Event::Active => {
-                self.seat = Some(self.upstream.seat(ctx).for_originals());
-                ctx.channel_mut().widen_reads();
-                ctx.channel_mut()
-                    .attributes_mut()
-                    .add(FrameDestination(self.upstream.pool.clone()));
-                access_log::open(ctx.event_loop, ctx.id(), Some(&self.upstream.pool.name));
-                if send::is_stopping(ctx.event_loop) {
-                    self.stop(ctx);
-                }
-            }
-            Event::User(event) if event.is::<Room>() => self.retry(ctx),
-            Event::User(event) if event.is::<Stop>() && self.seat.is_some() => self.stop(ctx),
-            Event::InputClosed if self.backlog.is_empty() => {
-                ctx.close(CloseReason::ClientClosed, CloseMode::Graceful)
-            }
-            Event::InputClosed => self.has_ended_input = true,
+            Event::Active => self.start(ctx),
+            Event::User(event) if event.is::<RoomAvailable>() => self.retry(ctx),
+            Event::User(event) if event.is::<Stop>() && self.producer.is_some() => self.stop(ctx),
+            Event::InputClosed if self.is_blocked() => self.has_input_ended = true,
+            Event::InputClosed => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
             Event::Inactive(_) => {
-                if let Some(seat) = self.seat.take() {
-                    seat.leave(ctx.event_loop, &mut self.backlog);
+                if let Some(producer) = self.producer.take() {
+                    producer.close(ctx.event_loop);
                 }
             }
             _ => {}

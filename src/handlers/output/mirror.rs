@@ -8,13 +8,13 @@ use serde::Deserialize;
 use super::upstream_ref::UpstreamRef;
 use super::{connection_mirror, dry_run};
 use crate::document::Report;
-use crate::engine::{Backlog, Context, Event, Inbound, Initializer, Message};
+use crate::engine::{Context, Event, Inbound, Initializer, Message};
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::delivery;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
 use crate::handlers::setup::target::{Per, Target};
-use crate::upstream::send::Seat;
+use crate::upstream::send::{Producer, Source};
 
 pub const KIND: Kind = Kind::with_reader::<Mirror>(
     "mirror",
@@ -38,7 +38,7 @@ pub const KIND: Kind = Kind::with_reader::<Mirror>(
 pub struct Mirror {
     /// Where the copy goes: an address if it holds a `:`, and otherwise the name of an upstream.
     pub to: Target,
-    /// Whether each client's copy has its own connection, or frames share standing ones.
+    /// Whether each client's copy has its own connection, or frames share persistent ones.
     #[serde(default)]
     pub per: Per,
 }
@@ -55,7 +55,7 @@ impl Spec for Mirror {
             _ if build.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, false),
             Per::Connection => connection_mirror::prepare(KIND.name, upstream),
             Per::Frame => Arc::new(move |pipeline| {
-                pipeline.add(KIND.name, FrameMirror { upstream: upstream.clone(), seat: None });
+                pipeline.add(KIND.name, FrameMirror { upstream: upstream.clone(), producer: None });
             }),
         }
     }
@@ -67,26 +67,20 @@ impl Spec for Mirror {
 
 struct FrameMirror {
     upstream: Arc<UpstreamRef>,
-    seat: Option<Seat>,
+    producer: Option<Producer>,
 }
 
 impl Inbound for FrameMirror {
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
-        if let (Some(seat), Message::Frames(frames)) = (&self.seat, message) {
-            seat.deal_copies(ctx.event_loop, frames);
+        if let (Some(producer), Message::Frames(frames)) = (&mut self.producer, message) {
+            producer.send(ctx.event_loop, frames);
         }
         ctx.fire_read(message);
     }
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
-        match event {
-            Event::Active => self.seat = Some(self.upstream.seat(ctx)),
-            Event::Inactive(_) => {
-                if let Some(seat) = self.seat.take() {
-                    seat.leave(ctx.event_loop, &mut Backlog::default());
-                }
-            }
-            _ => {}
+        if let Event::Active = event {
+            self.producer = Some(self.upstream.producer(ctx, Source::Mirror));
         }
         ctx.fire(event);
     }

@@ -8,10 +8,12 @@ use std::time::Duration;
 
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{
-    Backlog, ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
+    ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
 };
 use crate::handlers::setup::access_log;
 use crate::stats::{CloseReason, Dropped, Stat};
+use crate::upstream::monitor::report_failure;
+use crate::upstream::send::FrameQueue;
 use crate::upstream::{self, ConnectHandle, Connection, Pool, Server};
 
 /// A session cannot be paused, so this much of it is kept while its server is being dialled.
@@ -30,7 +32,7 @@ pub fn prepare(name: &'static str, upstream: Arc<UpstreamRef>) -> Initializer {
 #[derive(Default)]
 struct Early {
     handle: Cell<Option<ConnectHandle>>,
-    messages: RefCell<Backlog>,
+    messages: RefCell<FrameQueue>,
     has_ended_input: Cell<bool>,
     closed: Cell<Option<(CloseReason, CloseMode)>>,
 }
@@ -72,9 +74,9 @@ impl Inbound for ClientSide {
         }
         let Some(early) = &self.early else { return };
         let mut messages = early.messages.borrow_mut();
-        messages.push(message);
-        ctx.set_held(messages.size());
-        if messages.size() >= EARLY_DATAGRAMS {
+        messages.push_message(message);
+        ctx.set_held(messages.memory());
+        if messages.memory() >= EARLY_DATAGRAMS {
             ctx.pause(Pause::CONNECTING);
         }
     }
@@ -223,7 +225,7 @@ impl Inbound for ServerSide {
             (Event::Active, _) => self.catch_up(ctx),
             (Event::Error(error), _) => {
                 if let Some((pool, server)) = self.unproven.as_deref() {
-                    pool.note_failure(ctx.event_loop, server, error);
+                    report_failure(ctx.event_loop, pool, server, error);
                 }
             }
             // A session has no half to keep open.

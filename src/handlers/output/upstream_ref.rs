@@ -6,7 +6,7 @@ use crate::engine::Context;
 use crate::handlers::frames::install::install;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Target;
-use crate::upstream::send::Seat;
+use crate::upstream::send::{self, Producer, Source};
 use crate::upstream::{Pool, ServerProtocol};
 
 /// Where a `forward` or `mirror` sends, and the framing that its servers inherit if they have none.
@@ -28,8 +28,8 @@ impl UpstreamRef {
         Arc::new(Self { pool: pools(target), inherited })
     }
 
-    pub fn seat(&self, ctx: &mut Context<'_>) -> Seat {
+    pub fn producer(&self, ctx: &mut Context<'_>, source: Source) -> Producer {
         let client = ctx.id();
-        Seat::take(ctx.event_loop, &self.pool, &self.inherited, client)
+        send::producer(ctx.event_loop, &self.pool, &self.inherited, client, source)
     }
 }

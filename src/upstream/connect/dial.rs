@@ -53,6 +53,11 @@ impl ConnectHandle {
         self.0.shortage.get().map(io::Error::from_raw_os_error)
     }
 
+    #[cfg(test)]
+    pub fn is(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+
     fn is_cancelled(&self) -> bool {
         self.0.is_cancelled.get()
     }

@@ -2,14 +2,16 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use super::proxy_header::Client;
 use crate::engine::{Addresses, ChannelId, CloseMode, EventLoop, Inbound, Pipeline};
 use crate::stats::CloseReason;
-use crate::upstream::hashing::{Slot, client_slot, slot_owner};
-use crate::upstream::options::{Balance, OnDown};
+use crate::upstream::balancer::Readiness;
+use crate::upstream::frame_encoder::FrameEncoder;
+use crate::upstream::hashing::{Slot, client_slot};
+use crate::upstream::monitor::report_failure;
+use crate::upstream::options::OnDown;
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
 use crate::upstream::server_list::{HealthSnapshot, ServerList, ServerProtocol};
@@ -29,7 +31,7 @@ impl Connection {
     /// The upstream's own handlers, or else the inherited ones.
     pub fn pipeline(&self, inherited: &ServerProtocol) -> Pipeline {
         let mut pipeline = Pipeline::default();
-        (self.server_list.protocol.as_ref().unwrap_or(inherited).handlers)(
+        (self.server_list.protocol_or(inherited).handlers)(
             &mut pipeline,
             self.server.address.is_datagram(),
         );
@@ -47,6 +49,10 @@ impl Connection {
         let mut pipeline = self.pipeline(inherited);
         pipeline.add(name, tail);
         self.start_with(event_loop, pipeline);
+    }
+
+    pub fn encoder(&self, inherited: &ServerProtocol) -> FrameEncoder {
+        FrameEncoder::new(&self.server_list, inherited)
     }
 
     pub fn start_with(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
@@ -126,7 +132,7 @@ impl Search {
         }
         // Traffic has moved during the connect, closing this server's connections. That is not its
         // failure, and those that serve now may have been tried when they were still away.
-        if closes && self.pool.snapshot.load().passes_over(&server) {
+        if closes && self.pool.snapshot.load().is_replaced(&server) {
             if let Ok(dialled) = outcome {
                 event_loop.close(dialled.id, CloseReason::ServerDown, CloseMode::Immediate);
             }
@@ -142,7 +148,7 @@ impl Search {
             }
             Err(error) if is_shortage(&error) => return (self.callback)(event_loop, Err(error)),
             Err(error) => {
-                self.pool.note_failure(event_loop, &server, &error);
+                report_failure(event_loop, &self.pool, &server, &error);
                 error
             }
         };
@@ -154,7 +160,7 @@ impl Search {
 }
 
 /// The member that a connection goes to next.
-pub fn choose(
+fn choose(
     pool: &Pool,
     snapshot: &HealthSnapshot,
     tried: &[Arc<Server>],
@@ -170,22 +176,12 @@ pub fn choose(
             .filter(is_untried)
             .min_by_key(|&index| members[index].backup != snapshot.on_backups);
     }
-    let serving = |start: usize| {
-        (start..members.len())
-            .chain(0..start)
-            .filter(|&index| snapshot.serves[index])
-            .filter(is_untried)
-    };
-    // A retry takes no turn, or it would shift the shares of those that work.
-    let turn =
-        || pool.turn.fetch_add(usize::from(tried.is_empty()), Relaxed) % snapshot.schedule.len();
-    match snapshot.server_list.options.balance {
-        Balance::Hash => {
-            slot_owner(slot(), serving(0).map(|index| (index, members[index].hash_node)))
-        }
-        Balance::LeastConnections => serving(snapshot.schedule[turn()]).min_by_key(|&index| {
-            ((members[index].server.group.size() as u64) << 20) / u64::from(members[index].weight)
-        }),
-        Balance::RoundRobin | Balance::All => serving(snapshot.schedule[turn()]).next(),
-    }
+    // A retry takes no turn, or it would shift the shares of the servers that work.
+    let turn = if tried.is_empty() { pool.take_turn() } else { pool.next_turn() };
+    snapshot.balancer.pick(
+        &mut snapshot.balancer.cursor_at(turn),
+        slot,
+        |index| if is_untried(&index) { Readiness::Ready } else { Readiness::Skip },
+        |index| members[index].server.group.size(),
+    )
 }

@@ -1,60 +1,36 @@
-//! `per = "frame"`: dealing whole frames over standing connections.
+//! Sending frames one way, for `forward` with `per = "frame"` and for both kinds of `mirror`.
 //!
-//! Each worker has one [`Dealer`] for each destination and framing. A frame is encoded once, into
-//! its server's queue, and stays there until the kernel has taken all of it. That is what lets a
-//! lost server's frames go to the others whole.
+//! A client's [`Producer`] gives frames to its loop's `Sender`. That encodes each frame once, into the
+//! [`FrameQueue`] of the `Link` that the balancer picks. The frame stays there until the kernel has
+//! taken all of it, so the frames of a lost server can go to the others whole.
+//!
+//! Only `loop_io`, `link_handlers`, `registry` and `lifecycle` know the event loop. The rest reaches
+//! time and sockets through `Io`.
 
-mod deal;
-mod dealers;
+mod accounting;
+mod batch;
+mod connection_copy;
+mod distributor;
+mod frame_queue;
+mod in_flight;
+mod io;
+mod lifecycle;
 mod link;
-mod queue;
-mod seat;
-mod standing;
-mod table;
-mod upkeep;
+mod link_handlers;
+mod link_set;
+mod loop_io;
+mod overflow;
+mod producer;
+mod registry;
+mod sender;
+#[cfg(test)]
+mod tests;
+mod waiters;
+mod wakeup;
 
-use std::collections::HashSet;
-
-pub use deal::WhenFull;
-pub use seat::Seat;
-pub use standing::discard_replies;
-pub use table::{Dealer, Room};
-
-use self::dealers::Dealers;
-use crate::engine::EventLoop;
-use crate::stats::Dropped;
-
-/// After a reload: dealers that no client uses close their connections, once they have flushed.
-/// Those of the `unchanged` listeners will be used again, and stay.
-pub fn close_unused(event_loop: &mut EventLoop, unchanged: &HashSet<String>) {
-    event_loop.local::<Dealers>().last_reload.set(Some(event_loop.now()));
-    for dealer in Dealers::list(event_loop) {
-        let listener = dealer.table().listener.clone();
-        if !listener.is_some_and(|listener| unchanged.contains(&**listener.name())) {
-            dealer.table().closes_when_idle = true;
-            dealer.wake(event_loop);
-        }
-    }
-}
-
-/// At shutdown: the same, for dealers still to come too.
-pub fn stop(event_loop: &mut EventLoop) {
-    event_loop.local::<Dealers>().is_stopping.set(true);
-    close_unused(event_loop, &HashSet::new());
-}
-
-pub fn is_stopping(event_loop: &mut EventLoop) -> bool {
-    event_loop.local::<Dealers>().is_stopping.get()
-}
-
-/// Whether any frames on this loop are still to be written.
-pub fn is_busy(event_loop: &mut EventLoop) -> bool {
-    !Dealers::list(event_loop).is_empty()
-}
-
-/// The time for flushing is over: counts and logs what is left.
-pub fn abandon(event_loop: &mut EventLoop) {
-    for dealer in Dealers::list(event_loop) {
-        dealer.table().give_up(event_loop, Dropped::Shutdown);
-    }
-}
+pub use connection_copy::ConnectionCopy;
+pub use frame_queue::FrameQueue;
+pub use lifecycle::{abandon, close_unused, is_busy, is_stopping, producer, stop};
+pub use link_handlers::discard_replies;
+pub use loop_io::RoomAvailable;
+pub use producer::{Producer, Source};

@@ -1,10 +1,9 @@
 //! The handlers on a one-way connection to a server.
 
-use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use super::link::LinkId;
-use super::table::Dealer;
+use super::io::{LinkId, SenderKey};
+use super::registry::with_sender;
 use crate::engine::{CloseMode, Context, Edit, Event, HandlerRole, Inbound, Message, Pipeline};
 use crate::stats::{CloseReason, Stat};
 use crate::upstream::pool::Pool;
@@ -33,18 +32,20 @@ impl Inbound for ReplySink {
     }
 }
 
-pub(super) fn add(pipeline: &mut Pipeline, dealer: &Rc<Dealer>, link: LinkId) {
-    discard_replies(pipeline, &dealer.pool);
-    pipeline.add("standing", Standing { dealer: Rc::downgrade(dealer), link });
-}
-
-/// Tells the dealer when its link ends.
-struct Standing {
-    dealer: Weak<Dealer>,
+/// Tells the sender when its link's connection ends.
+pub struct LinkEvents {
+    /// `None` once it has been told.
+    sender: Option<SenderKey>,
     link: LinkId,
 }
 
-impl Inbound for Standing {
+impl LinkEvents {
+    pub fn new(sender: SenderKey, link: LinkId) -> Self {
+        Self { sender: Some(sender), link }
+    }
+}
+
+impl Inbound for LinkEvents {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         let error = match event {
             // A server that has hung up may never read what follows.
@@ -57,17 +58,19 @@ impl Inbound for Standing {
             }
             _ => return,
         };
-        let Some(dealer) = std::mem::take(&mut self.dealer).upgrade() else { return };
-        // The unsent rest is about to be dealt again, so it must not go out here too.
+        let Some(key) = self.sender.take() else { return };
+        // The unsent rest is about to be sent again, so it must not go out here too.
         if ctx.channel().queued() > 0 {
             ctx.close(CloseReason::ServerDown, CloseMode::Immediate);
         }
-        let bytes_out = ctx.channel().totals().bytes_out;
-        dealer.lose(ctx.event_loop, self.link, bytes_out, error);
+        let written = ctx.channel().totals().bytes_out;
+        with_sender(ctx.event_loop, key, |sender, io| {
+            sender.link_lost(io, self.link, written, error)
+        });
     }
 }
 
-/// These count as written, and a reset from either side destroys them in the kernel.
+/// Bytes that the kernel has taken count as written, but a reset from either side destroys them.
 fn log_unacknowledged(ctx: &mut Context<'_>, reason: CloseReason) {
     let ends_in_order = reason == CloseReason::Finished && ctx.channel().queued() == 0;
     let bytes = if ends_in_order { 0 } else { ctx.event_loop.notice_slow_reader(ctx.id()) };

@@ -1,0 +1,258 @@
+//! Chooses a server by weight, load or key. Connections, senders and dry runs all choose here.
+
+use super::hashing::{HashNode, SLOTS, Slot, slot_owner};
+use super::options::Balance;
+
+/// A server that may be chosen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Candidate {
+    /// Its position in the server list, by which it is named to the caller.
+    pub index: usize,
+    pub weight: u32,
+    pub node: HashNode,
+}
+
+/// Whether a candidate can take what is being balanced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readiness {
+    Ready,
+    /// Not now, but it keeps its turn or its key: the caller must wait for it.
+    Busy,
+    /// Choose as if it were not a candidate.
+    Skip,
+}
+
+/// What one user of a [`Balancer`] remembers between choices.
+#[derive(Default)]
+pub struct Cursor {
+    turn: usize,
+    /// For each hash slot, its owner's index plus one, or 0 until it is known. Empty if not cached.
+    owners: Vec<u32>,
+}
+
+pub struct Balancer {
+    balance: Balance,
+    /// In the order of their indexes.
+    candidates: Vec<Candidate>,
+    /// One round of weighted round robin. Hashing needs none.
+    schedule: Vec<usize>,
+}
+
+impl Balancer {
+    pub fn new(balance: Balance, candidates: Vec<Candidate>) -> Self {
+        let schedule = if balance == Balance::Hash { Vec::new() } else { schedule(&candidates) };
+        Self { balance, candidates, schedule }
+    }
+
+    pub fn is_built_from(&self, balance: Balance, candidates: &[Candidate]) -> bool {
+        self.balance == balance && self.candidates == candidates
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.candidates.is_empty()
+    }
+
+    pub fn indexes(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.candidates.iter().map(|candidate| candidate.index)
+    }
+
+    /// A cursor for a single choice, `turn` turns after the start.
+    pub fn cursor_at(&self, turn: usize) -> Cursor {
+        Cursor { turn: turn % self.schedule.len().max(1), owners: Vec::new() }
+    }
+
+    /// A cursor for many choices, which goes on from the turn of another balancer's cursor. It caches
+    /// the slots' owners, so that a choice costs the same with any number of servers.
+    pub fn cursor_after(&self, previous: &Cursor) -> Cursor {
+        let owners = if self.balance == Balance::Hash { vec![0; SLOTS] } else { Vec::new() };
+        Cursor { owners, ..self.cursor_at(previous.turn) }
+    }
+
+    /// One server, or `None` if the caller must wait. Under `all` the servers simply take turns:
+    /// a caller that copies to every one uses [`Self::indexes`].
+    #[inline]
+    pub fn pick(
+        &self,
+        cursor: &mut Cursor,
+        slot: impl FnOnce() -> Slot,
+        readiness: impl Fn(usize) -> Readiness,
+        load: impl Fn(usize) -> usize,
+    ) -> Option<usize> {
+        match self.balance {
+            Balance::RoundRobin | Balance::All => self.next_in_turn(cursor, readiness),
+            Balance::LeastConnections => self.least_loaded(cursor, readiness, load),
+            Balance::Hash => self.owner(cursor, slot(), readiness),
+        }
+    }
+
+    /// The server whose turn it is.
+    #[inline(always)]
+    pub fn current(&self, cursor: &Cursor) -> Option<usize> {
+        self.schedule.get(cursor.turn).copied()
+    }
+
+    #[inline(always)]
+    pub fn advance(&self, cursor: &mut Cursor) {
+        // A comparison, since a remainder would cost a division for each frame.
+        cursor.turn = if cursor.turn + 1 == self.schedule.len() { 0 } else { cursor.turn + 1 };
+    }
+
+    /// Takes `count` turns at once if all weights are equal. Yields each server with the number of
+    /// its first turn. Its other turns follow at intervals of the number of candidates.
+    pub fn take_equal_turns(
+        &self,
+        cursor: &mut Cursor,
+        count: usize,
+    ) -> Option<impl Iterator<Item = (usize, usize)>> {
+        let (round, start) = (self.schedule.len(), cursor.turn);
+        (round > 0 && round == self.candidates.len()).then(|| {
+            cursor.turn = (start + count) % round;
+            (0..round.min(count)).map(move |first| (self.schedule[(start + first) % round], first))
+        })
+    }
+
+    #[inline]
+    fn next_in_turn(
+        &self,
+        cursor: &mut Cursor,
+        readiness: impl Fn(usize) -> Readiness,
+    ) -> Option<usize> {
+        // A round is as long as the sum of the weights, which is too far to search for each frame.
+        for _ in 0..self.schedule.len().min(2 * self.candidates.len()) {
+            let index = self.current(cursor)?;
+            match readiness(index) {
+                Readiness::Busy => return None,
+                Readiness::Skip => self.advance(cursor),
+                Readiness::Ready => {
+                    self.advance(cursor);
+                    return Some(index);
+                }
+            }
+        }
+        self.indexes().find(|&index| readiness(index) == Readiness::Ready)
+    }
+
+    /// Servers with equal loads take turns.
+    fn least_loaded(
+        &self,
+        cursor: &mut Cursor,
+        readiness: impl Fn(usize) -> Readiness,
+        load: impl Fn(usize) -> usize,
+    ) -> Option<usize> {
+        let first = self.current(cursor)?;
+        self.advance(cursor);
+        let (before, after) =
+            self.candidates.split_at(self.candidates.partition_point(|other| other.index < first));
+        let ready =
+            after.iter().chain(before).filter(|other| readiness(other.index) == Readiness::Ready);
+        ready
+            .min_by_key(|other| ((load(other.index) as u64) << 20) / u64::from(other.weight))
+            .map(|least| least.index)
+    }
+
+    #[inline]
+    fn owner(
+        &self,
+        cursor: &mut Cursor,
+        slot: Slot,
+        readiness: impl Fn(usize) -> Readiness,
+    ) -> Option<usize> {
+        let nodes = self.candidates.iter().map(|candidate| (candidate.index, candidate.node));
+        let mut owner = match cursor.owners.get_mut(usize::from(slot)) {
+            Some(cached @ 0) => {
+                *cached = slot_owner(slot, nodes.clone())? as u32 + 1;
+                *cached as usize - 1
+            }
+            Some(cached) => *cached as usize - 1,
+            None => slot_owner(slot, nodes.clone())?,
+        };
+        if readiness(owner) == Readiness::Skip {
+            owner = slot_owner(slot, nodes.filter(|node| readiness(node.0) != Readiness::Skip))?;
+        }
+        (readiness(owner) == Readiness::Ready).then_some(owner)
+    }
+}
+
+/// The shortest round in which the candidates' turns are in proportion to their weights, and evenly spread.
+fn schedule(candidates: &[Candidate]) -> Vec<usize> {
+    let divisor = candidates.iter().fold(0, |divisor, candidate| gcd(divisor, candidate.weight));
+    // Turn k of w falls at (2k + 1) / 2w of the round.
+    let turns_of = |candidate: &Candidate| {
+        let (index, weight) = (candidate.index, u64::from(candidate.weight / divisor));
+        (0..weight).map(move |k| (((2 * k + 1) << 32) / weight, index))
+    };
+    let mut turns: Vec<(u64, usize)> = candidates.iter().flat_map(turns_of).collect();
+    turns.sort_unstable();
+    turns.into_iter().map(|(_, index)| index).collect()
+}
+
+fn gcd(left: u32, right: u32) -> u32 {
+    if right == 0 { left } else { gcd(right, left % right) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Readiness::{Busy, Ready, Skip};
+    use super::*;
+
+    fn balancer(balance: Balance, weights: &[u32]) -> Balancer {
+        let candidate = |(index, &weight): (usize, _)| Candidate {
+            index,
+            weight,
+            node: HashNode::new(&index.to_string(), weight),
+        };
+        Balancer::new(balance, weights.iter().enumerate().map(candidate).collect())
+    }
+
+    fn picks(balancer: &Balancer, states: [(Readiness, usize); 3]) -> Vec<Option<usize>> {
+        let mut cursor = balancer.cursor_after(&Cursor::default());
+        let pick = |slot| balancer.pick(&mut cursor, || slot, |at| states[at].0, |at| states[at].1);
+        (0..30).map(pick).collect()
+    }
+
+    #[test]
+    fn heavy_servers_do_not_take_their_turns_in_a_row() {
+        assert_eq!(balancer(Balance::RoundRobin, &[4, 2, 1]).schedule, [0, 1, 0, 2, 0, 1, 0]);
+        assert_eq!(
+            balancer(Balance::RoundRobin, &[1000, 500, 250]).schedule,
+            [0, 1, 0, 2, 0, 1, 0]
+        );
+    }
+
+    #[test]
+    fn a_busy_server_keeps_its_turn_and_a_skipped_one_loses_it() {
+        let balancer = balancer(Balance::RoundRobin, &[1, 1, 1]);
+        let with_second = |state| picks(&balancer, [(Ready, 0), (state, 0), (Ready, 0)]);
+        assert_eq!(with_second(Busy)[..3], [Some(0), None, None]);
+        assert_eq!(with_second(Skip)[..3], [Some(0), Some(2), Some(0)]);
+    }
+
+    #[test]
+    fn load_is_divided_by_weight_and_ties_take_turns() {
+        let balancer = balancer(Balance::LeastConnections, &[1, 4, 1]);
+        assert_eq!(picks(&balancer, [(Ready, 2), (Ready, 7), (Skip, 0)]), [Some(1); 30]);
+        assert_eq!(picks(&balancer, [(Ready, 0); 3])[..6], [1, 1, 0, 2, 1, 1].map(Some));
+    }
+
+    #[test]
+    fn only_a_skipped_servers_keys_move_and_a_busy_servers_keys_wait() {
+        let balancer = balancer(Balance::Hash, &[1, 1, 1]);
+        let with_first = |state| picks(&balancer, [(state, 0), (Ready, 0), (Ready, 0)]);
+        let (usual, busy, skipped) = (with_first(Ready), with_first(Busy), with_first(Skip));
+        assert!(usual.contains(&Some(0)) && usual.contains(&Some(1)));
+        for ((usual, busy), skipped) in usual.into_iter().zip(busy).zip(skipped) {
+            match usual {
+                Some(0) => assert!(busy.is_none() && matches!(skipped, Some(1 | 2))),
+                _ => assert_eq!((busy, skipped), (usual, usual)),
+            }
+        }
+    }
+
+    #[test]
+    fn turns_taken_at_once_are_those_taken_singly() {
+        let balancer = balancer(Balance::RoundRobin, &[2, 2, 2]);
+        let mut cursor = balancer.cursor_at(2);
+        let turns: Vec<_> = balancer.take_equal_turns(&mut cursor, 5).unwrap().collect();
+        assert_eq!((turns, balancer.current(&cursor)), (vec![(2, 0), (0, 1), (1, 2)], Some(1)));
+    }
+}

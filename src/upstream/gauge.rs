@@ -1,0 +1,25 @@
+//! How much is queued somewhere, summed over all workers.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+#[derive(Default)]
+pub struct Gauge {
+    bytes: AtomicUsize,
+    frames: AtomicUsize,
+}
+
+impl Gauge {
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed)
+    }
+
+    pub fn frames(&self) -> usize {
+        self.frames.load(Relaxed)
+    }
+
+    /// Replaces one holder's part. Both are given as bytes and frames.
+    pub(super) fn replace(&self, before: (usize, usize), after: (usize, usize)) {
+        self.bytes.fetch_add(after.0.wrapping_sub(before.0), Relaxed);
+        self.frames.fetch_add(after.1.wrapping_sub(before.1), Relaxed);
+    }
+}

@@ -1,0 +1,126 @@
+//! A pool's timers: health checks, retries of ejected servers, and DNS refreshes.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::connect::dial::is_shortage;
+use super::health::{FIRST_BACKOFF, LONGEST_BACKOFF, Transition};
+use super::options::UpstreamOptions;
+use super::pool::Pool;
+use super::probe::probe;
+use super::server::Server;
+use crate::engine::{EventLoop, Repeat};
+
+/// Starts the timers that the pool's present options call for. They stop when it gets other options.
+pub fn start(pool: &Arc<Pool>) {
+    let (pool, options) = (pool.clone(), pool.server_list().options.clone());
+    pool.clone().network.workers.next().execute(move |event_loop| {
+        if !pool.server_list().names.is_empty() {
+            let interval = Repeat::FixedDelay(options.dns_refresh.0);
+            repeat(event_loop, &pool, &options, interval, |_, pool| pool.refresh_names());
+        }
+        match &options.health {
+            Some(checks) => {
+                repeat(event_loop, &pool, &options, Repeat::FixedRate(checks.interval.0), check_all)
+            }
+            None => pool.members().iter().for_each(|member| {
+                retry_later(event_loop, &pool, &member.server, &options, FIRST_BACKOFF)
+            }),
+        }
+    });
+}
+
+/// A connect has failed, or a UDP server's port is closed.
+pub fn report_failure(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    server: &Arc<Server>,
+    error: &io::Error,
+) {
+    let options = pool.server_list().options.clone();
+    if server.is_up() {
+        tracing::warn!(upstream = pool.name, server = server.identity(), %error, "cannot reach a server");
+    }
+    if pool.note_failure(server, error) == Some(Transition::Down) {
+        retry_later(event_loop, pool, server, &options, FIRST_BACKOFF);
+    }
+}
+
+/// Runs `task` periodically for as long as `options` are in force.
+fn repeat(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    options: &Arc<UpstreamOptions>,
+    interval: Repeat,
+    task: fn(&mut EventLoop, &Arc<Pool>),
+) {
+    // Weak, so that a removed pool is monitored exactly as long as it has clients.
+    let (pool, options) = (Arc::downgrade(pool), options.clone());
+    event_loop.repeat(interval, move |event_loop| match pool.upgrade() {
+        Some(pool) if pool.has(&options) => {
+            task(event_loop, &pool);
+            ControlFlow::Continue(())
+        }
+        _ => ControlFlow::Break(()),
+    });
+}
+
+fn check_all(event_loop: &mut EventLoop, pool: &Arc<Pool>) {
+    let server_list = pool.server_list();
+    let Some(checks) = &server_list.options.health else { return };
+    for (index, member) in server_list.members.iter().enumerate() {
+        if !member.server.health.begin_check() {
+            continue;
+        }
+        let (checked, server) = (pool.clone(), member.server.clone());
+        probe(event_loop, pool, &server_list, index, checks.timeout.0, move |_, outcome| {
+            match &outcome {
+                Err(error) if is_shortage(error) => server.health.abandon_check(),
+                _ => checked.note_check(&server, &outcome),
+            }
+        });
+    }
+}
+
+/// Without active checks, finds out when an ejected server is back. It makes a connect of its own:
+/// trying with a client would have clients writing to the server and to its backup at once.
+fn retry_later(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    server: &Arc<Server>,
+    options: &Arc<UpstreamOptions>,
+    delay: Duration,
+) {
+    if options.health.is_some() || server.is_up() {
+        return;
+    }
+    // A UDP server can only be given another chance, which costs datagrams if it is still away.
+    let delay = if options.is_datagram() { LONGEST_BACKOFF } else { delay };
+    let (pool, server, options) = (Arc::downgrade(pool), server.clone(), options.clone());
+    event_loop.schedule(delay, move |event_loop| {
+        let Some(pool) = pool.upgrade().filter(|pool| pool.has(&options) && !server.is_up()) else {
+            return;
+        };
+        let server_list = pool.server_list();
+        let Some(member) = server_list.position(&server) else { return };
+        if server_list.members.len() == 1 && !options.is_datagram() {
+            // Every client tries a lone server anyway.
+            return retry_later(event_loop, &pool, &server, &options, LONGEST_BACKOFF);
+        }
+        let next_delay = (delay * 2).min(LONGEST_BACKOFF);
+        let timeout = options.connect_timeout.0.unwrap_or(LONGEST_BACKOFF);
+        probe(
+            event_loop,
+            &pool.clone(),
+            &server_list,
+            member,
+            timeout,
+            move |event_loop, outcome| match outcome {
+                Ok(()) => pool.readmit(&server),
+                Err(_) => retry_later(event_loop, &pool, &server, &options, next_delay),
+            },
+        );
+    });
+}

@@ -1,0 +1,218 @@
+//! Frames that lie in one buffer, with their boundaries beside them. A batch is written in one call.
+
+use crate::engine::buffer_pool::{self, Reusable};
+use crate::engine::{Encoder, Frames, FramingId, Message, Span};
+use crate::upstream::hashing::Slot;
+
+/// What a frame costs beside its bytes, so that empty frames cannot queue for free.
+pub const FRAME_OVERHEAD: usize = size_of::<Span>();
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Content {
+    /// A piece of an unframed stream.
+    #[default]
+    Bytes,
+    Frames(FramingId),
+    /// Frames that other servers have been given too, so that only their own server may get them.
+    Copies(FramingId),
+}
+
+impl Content {
+    pub fn with_framing(self, framing: FramingId) -> Self {
+        match self {
+            Self::Bytes => Self::Bytes,
+            Self::Frames(_) => Self::Frames(framing),
+            Self::Copies(_) => Self::Copies(framing),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Batch {
+    data: Vec<u8>,
+    spans: Vec<Span>,
+    /// The hash slot of each frame's client. Empty unless somebody needs them.
+    origins: Vec<Slot>,
+    /// Frames before this one have been consumed.
+    next: usize,
+    content: Content,
+}
+
+impl Batch {
+    pub fn new(content: Content) -> Self {
+        Self { content, ..Self::default() }
+    }
+
+    /// A copy in memory of just the right size, since many clients may each hold one for long.
+    pub fn copy_of(message: Message<'_>) -> Self {
+        match message {
+            Message::Bytes(bytes) => Self { data: bytes.to_vec(), ..Self::default() },
+            Message::Frames(frames) => {
+                let mut batch = Self::new(Content::Frames(frames.framing));
+                batch.data.reserve_exact(frames.wire_runs().map(<[u8]>::len).sum());
+                batch.spans.reserve_exact(frames.len());
+                batch.append(frames.data, frames.spans.iter());
+                batch
+            }
+        }
+    }
+
+    pub fn content(&self) -> Content {
+        self.content
+    }
+
+    /// The frames that are left. Unframed bytes have none.
+    pub fn frames(&self) -> Frames<'_> {
+        let framing = match self.content {
+            Content::Frames(framing) | Content::Copies(framing) => framing,
+            Content::Bytes => FramingId::BARE,
+        };
+        Frames { data: &self.data, spans: &self.spans[self.next..], framing }
+    }
+
+    pub fn message(&self) -> Message<'_> {
+        match self.content {
+            Content::Bytes => Message::Bytes(&self.data),
+            _ => Message::Frames(self.frames()),
+        }
+    }
+
+    /// The origin of a frame of [`Self::frames`].
+    pub fn origin(&self, index: usize) -> Slot {
+        self.origins.get(self.next + index).copied().unwrap_or_default()
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.spans.len() - self.next
+    }
+
+    /// What it counts toward a queue's limit. Consumed frames count until the whole batch goes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.data.len() + self.spans.len() * FRAME_OVERHEAD
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.spans.is_empty() && self.data.is_empty()
+    }
+
+    /// The bytes of what is left, with its framing.
+    pub fn wire_len(&self) -> usize {
+        let spans = self.frames().spans;
+        match (spans.first(), spans.last()) {
+            (Some(first), Some(last)) => last.wire().end - first.wire().start,
+            _ if self.content == Content::Bytes => self.data.len(),
+            _ => 0,
+        }
+    }
+
+    /// How many of the frames that are left lie wholly within their first `bytes`.
+    pub fn frames_within(&self, bytes: usize) -> usize {
+        let spans = self.frames().spans;
+        let end = spans.first().map_or(0, |first| first.wire().start).saturating_add(bytes);
+        spans.partition_point(|span| span.wire().end <= end)
+    }
+
+    pub fn consume(&mut self, frames: usize) {
+        self.next += frames;
+    }
+
+    /// Appends a frame of `data`, with its framing as it is.
+    #[inline(always)]
+    pub fn push(&mut self, data: &[u8], span: &Span) {
+        self.ensure_memory();
+        self.spans.push(span.moved_to(self.data.len()));
+        self.data.extend_from_slice(&data[span.wire()]);
+    }
+
+    /// The same for several frames, with less work for each.
+    #[inline]
+    pub fn extend<'a>(&mut self, data: &[u8], spans: impl ExactSizeIterator<Item = &'a Span>) {
+        if spans.len() > 0 {
+            self.ensure_memory();
+        }
+        self.append(data, spans);
+    }
+
+    #[inline]
+    fn append<'a>(&mut self, data: &[u8], spans: impl ExactSizeIterator<Item = &'a Span>) {
+        // In a local, the buffer's length stays in a register.
+        let mut bytes = std::mem::take(&mut self.data);
+        self.spans.extend(spans.map(|span| {
+            let moved = span.moved_to(bytes.len());
+            bytes.extend_from_slice(&data[span.wire()]);
+            moved
+        }));
+        self.data = bytes;
+    }
+
+    /// Encodes `payload` in place. False, and nothing added, if that fails or is longer than `room`.
+    #[inline]
+    pub fn push_encoded(&mut self, encoder: &dyn Encoder, payload: &[u8], room: usize) -> bool {
+        self.ensure_memory();
+        let start = self.data.len();
+        if let Ok(span) = encoder.encode(payload, &mut self.data)
+            && span.wire().len() <= room
+        {
+            self.spans.push(span);
+            return true;
+        }
+        self.data.truncate(start);
+        if self.spans.is_empty() {
+            std::mem::replace(self, Self::new(self.content)).recycle();
+        }
+        false
+    }
+
+    pub fn push_bytes(&mut self, bytes: &[u8]) {
+        self.ensure_memory();
+        self.data.extend_from_slice(bytes);
+    }
+
+    /// Gives `origin` to the frames that were added since the last call.
+    #[inline]
+    pub fn set_origin(&mut self, origin: Slot) {
+        self.origins.resize(self.spans.len(), origin);
+    }
+
+    /// Keeps only the boundaries, which still tell how many frames a count of written bytes covers.
+    pub fn release_bytes(&mut self) {
+        let boundaries = Self { spans: self.frames().spans.to_vec(), ..Self::new(self.content) };
+        std::mem::replace(self, boundaries).recycle();
+    }
+
+    /// Gives its memory to a later batch, so that a busy queue allocates nothing.
+    pub fn recycle(self) {
+        if self.data.capacity() > 0 {
+            buffer_pool::give(self);
+        }
+    }
+
+    #[inline(always)]
+    fn ensure_memory(&mut self) {
+        if self.data.capacity() == 0 && self.spans.is_empty() {
+            self.take_pooled_memory();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn take_pooled_memory(&mut self) {
+        *self = Self { content: self.content, ..buffer_pool::take() };
+    }
+}
+
+impl Reusable for Batch {
+    fn reset(&mut self) {
+        self.data.clear();
+        self.spans.clear();
+        self.origins.clear();
+        self.next = 0;
+    }
+
+    fn footprint(&self) -> usize {
+        self.data.footprint() + self.spans.footprint() + self.origins.footprint()
+    }
+}

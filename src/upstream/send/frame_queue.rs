@@ -1,0 +1,170 @@
+//! Frames, or unframed bytes, that wait in order.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::accounting::Charge;
+use super::batch::{Batch, Content};
+use super::io::Io;
+use crate::engine::{Frames, Message};
+use crate::upstream::gauge::Gauge;
+use crate::upstream::hashing::Slot;
+
+/// A batch grows to about this size. At most so much is held twice while a server is slow.
+const BATCH_SIZE: usize = 256 << 10;
+
+/// The default one has no charge: a handler that owns it reports [`Self::memory`] to its channel.
+#[derive(Default)]
+pub struct FrameQueue {
+    /// Older than `open`, and no longer appended to.
+    sealed: VecDeque<Batch>,
+    sealed_size: usize,
+    sealed_count: usize,
+    open: Batch,
+    charge: Option<Charge>,
+}
+
+impl FrameQueue {
+    /// A queue that [`Self::publish`] counts in `gauge`, and against `buffer_limit`.
+    pub(super) fn charged_to(gauge: &Arc<Gauge>) -> Self {
+        Self { charge: Some(Charge::new(gauge)), ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.sealed.is_empty()
+    }
+
+    /// The bytes, and a fixed overhead for each frame.
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        self.sealed_size + self.open.size()
+    }
+
+    /// The size and the bookkeeping, so that tiny batches are not free.
+    pub fn memory(&self) -> usize {
+        self.size() + self.sealed.len() * size_of::<Batch>()
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.sealed_count + self.open.count()
+    }
+
+    pub(super) fn batches(&self) -> impl Iterator<Item = &Batch> {
+        self.sealed.iter().chain([&self.open]).filter(|batch| !batch.is_empty())
+    }
+
+    pub fn messages(&self) -> impl Iterator<Item = Message<'_>> {
+        self.batches().map(Batch::message)
+    }
+
+    /// Appends a copy that takes no more memory than it needs.
+    pub fn push_message(&mut self, message: Message<'_>) {
+        self.push_back(Batch::copy_of(message));
+    }
+
+    /// Appends frames as they are, and remembers their client.
+    pub(super) fn push_frames(&mut self, frames: Frames<'_>, origin: Slot) {
+        self.expect(Content::Frames(frames.framing));
+        self.open.extend(frames.data, frames.spans.iter());
+        self.open.set_origin(origin);
+        self.seal_if_large();
+    }
+
+    /// Says what will be appended to [`Self::tail`] from now on.
+    pub(super) fn expect(&mut self, content: Content) {
+        if self.open.content() != content {
+            self.seal();
+            self.open = Batch::new(content);
+        }
+    }
+
+    /// The batch that new frames are appended to.
+    #[inline(always)]
+    pub(super) fn tail(&mut self) -> &mut Batch {
+        &mut self.open
+    }
+
+    pub(super) fn push_back(&mut self, batch: Batch) {
+        self.seal();
+        if !batch.is_empty() {
+            self.add_to_totals(&batch);
+            self.sealed.push_back(batch);
+        }
+    }
+
+    pub(super) fn push_front(&mut self, batch: Batch) {
+        self.add_to_totals(&batch);
+        self.sealed.push_front(batch);
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Batch> {
+        if self.sealed.is_empty() {
+            self.seal();
+        }
+        let batch = self.sealed.pop_front()?;
+        self.sealed_size -= batch.size();
+        self.sealed_count -= batch.count();
+        Some(batch)
+    }
+
+    /// Offers the batches in order, until `take` leaves some frames. It says how many it took.
+    pub(super) fn offer(&mut self, mut take: impl FnMut(&Batch) -> usize) {
+        while let Some(mut batch) = self.pop() {
+            batch.consume(take(&batch));
+            if batch.count() > 0 {
+                return self.push_front(batch);
+            }
+        }
+    }
+
+    /// Removes the batches that `is_wanted` picks, in order. The others stay in order too.
+    pub(super) fn extract(&mut self, is_wanted: impl Fn(&Batch) -> bool) -> Vec<Batch> {
+        let (wanted, kept): (Vec<_>, Vec<_>) =
+            std::iter::from_fn(|| self.pop()).partition(is_wanted);
+        kept.into_iter().for_each(|batch| self.push_back(batch));
+        wanted
+    }
+
+    /// Discards everything, and says how many frames that was.
+    #[must_use]
+    pub(super) fn clear(&mut self) -> usize {
+        std::iter::from_fn(|| self.pop()).map(|batch| batch.count()).sum()
+    }
+
+    #[inline]
+    pub(super) fn seal_if_large(&mut self) {
+        if self.open.size() >= BATCH_SIZE {
+            self.seal();
+        }
+    }
+
+    /// Whether a batch has been completed, and waits.
+    #[inline]
+    pub(super) fn has_sealed(&self) -> bool {
+        !self.sealed.is_empty()
+    }
+
+    /// Brings its charge up to date. That costs shared writes, so it is not done for each frame.
+    #[inline]
+    pub(super) fn publish(&mut self, io: &mut impl Io) {
+        let (size, count) = (self.size(), self.count());
+        if let Some(charge) = &mut self.charge {
+            charge.update(io, size, count, size);
+        }
+    }
+
+    fn seal(&mut self) {
+        if !self.open.is_empty() {
+            let fresh = Batch::new(self.open.content());
+            let full = std::mem::replace(&mut self.open, fresh);
+            self.add_to_totals(&full);
+            self.sealed.push_back(full);
+        }
+    }
+
+    fn add_to_totals(&mut self, batch: &Batch) {
+        self.sealed_size += batch.size();
+        self.sealed_count += batch.count();
+    }
+}

@@ -1,0 +1,87 @@
+//! All that the sending side needs from its event loop. The simulation has another implementation,
+//! with a fake clock and no sockets.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
+
+use crate::engine::{ChannelId, FramingId, Message};
+use crate::stats::CloseReason;
+use crate::upstream::connect::dial::ConnectHandle;
+use crate::upstream::pool::Pool;
+use crate::upstream::server::Server;
+use crate::upstream::server_list::{Handlers, ServerList, ServerProtocol};
+
+/// Names a sender on its loop.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SenderKey {
+    pool: usize,
+    inherited: Option<FramingId>,
+}
+
+impl SenderKey {
+    pub fn new(pool: &Arc<Pool>, inherited: &ServerProtocol) -> Self {
+        let inherited = inherited.encoder.as_ref().map(|encoder| encoder.id());
+        Self { pool: Arc::as_ptr(pool).addr(), inherited }
+    }
+}
+
+/// Never used twice, so that a late event cannot reach another link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkId(u64);
+
+impl LinkId {
+    pub fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Relaxed))
+    }
+}
+
+/// The state of a connection's output.
+#[derive(Clone, Copy, Default)]
+pub struct Output {
+    /// The bytes that the kernel has taken since the connection opened.
+    pub written: u64,
+    /// The bytes that the kernel has yet to take.
+    pub queued: usize,
+    pub accepts_writes: bool,
+}
+
+/// A connection that a sender wants. It is answered by `Sender::link_opened` or `Sender::link_lost`.
+pub struct ConnectRequest<'a> {
+    pub sender: SenderKey,
+    pub link: LinkId,
+    pub pool: &'a Arc<Pool>,
+    pub server_list: &'a Arc<ServerList>,
+    pub member: usize,
+    pub handlers: &'a Handlers,
+}
+
+/// No method calls back into its caller: every result comes later.
+pub trait Io {
+    fn now(&self) -> Instant;
+
+    /// Records that something now holds `after` bytes of `buffer_limit` where it held `before`.
+    fn charge(&mut self, before: usize, after: usize);
+    fn is_over_budget(&self) -> bool;
+    fn is_within_half_budget(&self) -> bool;
+
+    fn connect(&mut self, request: ConnectRequest<'_>) -> ConnectHandle;
+    fn cancel_connect(&mut self, handle: &ConnectHandle);
+    fn report_failure(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &std::io::Error);
+
+    /// `None` once the connection has gone.
+    fn output(&self, channel: ChannelId) -> Option<Output>;
+    /// Gives the kernel as much as it takes now, and queues the rest.
+    fn write(&mut self, channel: ChannelId, message: Message<'_>);
+    /// Closes in order, after what is queued has been written.
+    fn close(&mut self, channel: ChannelId, reason: CloseReason);
+    /// Closes at once, and writes nothing more.
+    fn abort(&mut self, channel: ChannelId, reason: CloseReason);
+
+    fn poll_soon(&mut self, sender: SenderKey);
+    fn poll_at(&mut self, sender: SenderKey, deadline: Instant);
+    fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId);
+    /// Tells a paused client to offer its frames again.
+    fn wake_client(&mut self, client: ChannelId);
+}

@@ -1,0 +1,95 @@
+//! Senders begin with their first client, and end after a reload or at shutdown.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::io::SenderKey;
+use super::producer::{Producer, SharedSender, Source};
+use super::registry::{self, Entry, Registry};
+use super::sender::Sender;
+use crate::engine::{Channel, ChannelId, EventLoop};
+use crate::stats::Dropped;
+use crate::upstream::hashing::client_slot;
+use crate::upstream::pool::{Pool, Watcher};
+use crate::upstream::server_list::ServerProtocol;
+
+/// The first producer on a loop opens the links.
+pub fn producer(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    inherited: &ServerProtocol,
+    client: ChannelId,
+    source: Source,
+) -> Producer {
+    let (key, registry) = (SenderKey::new(pool, inherited), event_loop.local::<Registry>());
+    let shared =
+        registry::find(event_loop, key).unwrap_or_else(|| new_sender(event_loop, pool, inherited));
+    let channel = event_loop.channel(client);
+    let listener = channel.map(Channel::group).cloned();
+    let ip = channel.and_then(|channel| channel.peer().0).map(|peer| peer.ip());
+    // A client that waited to be routed may hold a pipeline that no later client will get.
+    let predates_reload = channel.map(Channel::opened) < registry.last_reload.get();
+    registry.senders.borrow_mut().insert(key, Entry { shared: shared.clone(), listener });
+    shared
+        .sender
+        .borrow_mut()
+        .set_retiring(event_loop, registry.is_stopping.get() || predates_reload);
+    Producer::new(&shared, client, client_slot(ip), source)
+}
+
+fn new_sender(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    inherited: &ServerProtocol,
+) -> Rc<SharedSender> {
+    event_loop.local::<Watcher>().0.set(Some(pool_changed));
+    let handle = event_loop.handle().clone();
+    let request_poll = move |key| {
+        handle.execute(move |event_loop| registry::with_sender(event_loop, key, Sender::wake))
+    };
+    let sender = Sender::new(pool, inherited).into();
+    Rc::new(SharedSender { sender, request_poll: Box::new(request_poll) })
+}
+
+fn pool_changed(event_loop: &mut EventLoop, pool: &Arc<Pool>) {
+    for entry in registry::entries(event_loop) {
+        let sender = &mut *entry.shared.sender.borrow_mut();
+        if Arc::ptr_eq(sender.pool(), pool) {
+            sender.wake(event_loop);
+        }
+    }
+}
+
+/// After a reload, senders close their links once they have flushed and no client uses them. Those of
+/// the `unchanged` listeners will be used again, and stay.
+pub fn close_unused(event_loop: &mut EventLoop, unchanged: &HashSet<String>) {
+    event_loop.local::<Registry>().last_reload.set(Some(event_loop.now()));
+    for Entry { shared, listener } in registry::entries(event_loop) {
+        if !listener.is_some_and(|listener| unchanged.contains(&**listener.name())) {
+            shared.sender.borrow_mut().set_retiring(event_loop, true);
+        }
+    }
+}
+
+/// At shutdown the same holds for all senders, and for those that are still to come.
+pub fn stop(event_loop: &mut EventLoop) {
+    event_loop.local::<Registry>().is_stopping.set(true);
+    close_unused(event_loop, &HashSet::new());
+}
+
+pub fn is_stopping(event_loop: &mut EventLoop) -> bool {
+    event_loop.local::<Registry>().is_stopping.get()
+}
+
+/// After [`stop`], whether any frames on this loop are still to be written.
+pub fn is_busy(event_loop: &mut EventLoop) -> bool {
+    !event_loop.local::<Registry>().senders.borrow().is_empty()
+}
+
+/// The time for flushing is over. Counts and logs what is left.
+pub fn abandon(event_loop: &mut EventLoop) {
+    for entry in event_loop.local::<Registry>().senders.take().into_values() {
+        entry.shared.sender.borrow_mut().close(event_loop, Dropped::Shutdown);
+    }
+}

@@ -1,0 +1,191 @@
+//! A sender's links: one for each server of the pool, kept in step with its reloads and its health.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::io::{Io, LinkId};
+use super::link::Link;
+use crate::upstream::balancer::Candidate;
+use crate::upstream::options::{Balance, Unavailable};
+use crate::upstream::pool::Pool;
+use crate::upstream::server_list::{HealthSnapshot, ServerList};
+
+pub struct LinkSet {
+    snapshot: Arc<HealthSnapshot>,
+    /// One for each member of the snapshot, in its order.
+    active: Vec<Link>,
+    /// For each active link, whether its server takes traffic through it now.
+    serves: Vec<bool>,
+    /// Links that a reload has removed or replaced.
+    draining: Vec<Link>,
+    /// The pool's count of renewals when the links were made.
+    renewals: usize,
+    /// Whether a link has been lost or opened since the last refresh.
+    is_stale: bool,
+    has_server: bool,
+    expects_server: bool,
+}
+
+impl LinkSet {
+    /// It has no links until the first refresh.
+    pub fn new(pool: &Pool) -> Self {
+        Self {
+            snapshot: pool.snapshot(),
+            active: Vec::new(),
+            serves: Vec::new(),
+            draining: Vec::new(),
+            renewals: 0,
+            is_stale: true,
+            has_server: false,
+            expects_server: false,
+        }
+    }
+
+    #[inline]
+    pub fn server_list(&self) -> &Arc<ServerList> {
+        &self.snapshot.server_list
+    }
+
+    #[inline]
+    pub fn active(&mut self) -> &mut [Link] {
+        &mut self.active
+    }
+
+    /// The active links, and for each whether it serves.
+    #[inline]
+    pub fn with_serves(&mut self) -> (&mut [Link], &[bool]) {
+        (&mut self.active, &self.serves)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Link> {
+        self.active.iter().chain(&self.draining)
+    }
+
+    pub fn find(&mut self, id: LinkId) -> Option<&mut Link> {
+        self.active.iter_mut().chain(&mut self.draining).find(|link| link.id() == id)
+    }
+
+    /// Whether new frames can be put into queues.
+    #[inline]
+    pub fn has_server(&self) -> bool {
+        self.has_server
+    }
+
+    /// Whether some server is neither ejected nor disconnected.
+    pub fn expects_server(&self) -> bool {
+        self.expects_server
+    }
+
+    pub fn is_draining(&self) -> bool {
+        !self.draining.is_empty()
+    }
+
+    pub fn mark_stale(&mut self) {
+        self.is_stale = true;
+    }
+
+    #[inline]
+    pub fn needs_refresh(&self, pool: &Pool) -> bool {
+        self.is_stale || !Arc::ptr_eq(&pool.snapshot.load(), &self.snapshot)
+    }
+
+    /// Catches up with the pool, and with links that were lost or opened.
+    pub fn refresh(&mut self, io: &mut impl Io, pool: &Pool) {
+        let before = std::mem::replace(&mut self.snapshot, pool.snapshot());
+        if self.active.is_empty() || !Arc::ptr_eq(&before.server_list, self.server_list()) {
+            self.follow_server_list(io, pool, &before.server_list);
+        }
+        let (snapshot, options) = (&self.snapshot, &self.snapshot.server_list.options);
+        // Keep using an open connection when failed connects have marked every server down.
+        let trusts_connections = snapshot.is_all_down() && options.health.is_none();
+        let serves = self.active.iter().zip(&snapshot.serves).map(|(link, &serves)| {
+            !link.is_lost() && (serves || (trusts_connections && link.channel().is_some()))
+        });
+        self.serves = serves.collect();
+        self.has_server = self.serves.contains(&true)
+            || options.balance == Balance::Hash
+                && (0..self.active.len()).any(|at| self.is_target(at));
+        self.expects_server =
+            self.active.iter().any(|link| !link.is_lost() && link.server().is_up());
+        self.is_stale = false;
+    }
+
+    /// Whether new frames may be queued for an active link, even if it cannot write them now.
+    pub fn is_target(&self, index: usize) -> bool {
+        let ServerList { options, members, .. } = &**self.server_list();
+        let waits_for_server =
+            options.balance == Balance::All || options.unavailable == Unavailable::Queue;
+        self.serves[index]
+            || (waits_for_server && members[index].backup == self.snapshot.on_backups)
+    }
+
+    pub fn targets(&self) -> Vec<Candidate> {
+        self.server_list().candidates(|index| self.is_target(index))
+    }
+
+    /// Closes the draining links that have finished. Each one that has frames in its queue is given
+    /// to `take_queue`, with the active link to the same server if there is one.
+    pub fn finish_draining<I: Io>(
+        &mut self,
+        io: &mut I,
+        pool: &Pool,
+        mut take_queue: impl FnMut(&mut Link, Option<&mut Link>),
+    ) {
+        let mut successors = None;
+        self.draining.retain_mut(|link| {
+            link.finish_draining(io, pool);
+            if !link.queue().is_empty() {
+                let successors = successors.get_or_insert_with(|| positions(&self.active));
+                let position = successors.get(&Arc::as_ptr(link.server()).addr());
+                take_queue(link, position.map(|&at| &mut self.active[at]));
+                position.into_iter().for_each(|&at| self.active[at].publish(io));
+            }
+            link.publish(io);
+            !link.is_closed()
+        });
+    }
+
+    /// Removes every link.
+    pub fn take_all(&mut self) -> impl Iterator<Item = Link> {
+        self.serves.clear();
+        (self.has_server, self.expects_server) = (false, false);
+        self.active.drain(..).chain(self.draining.drain(..))
+    }
+
+    fn follow_server_list(&mut self, io: &mut impl Io, pool: &Pool, before: &ServerList) {
+        let after = self.snapshot.server_list.clone();
+        let renewals = pool.renewals();
+        let may_stay = std::mem::replace(&mut self.renewals, renewals) == renewals
+            && connects_alike(before, &after);
+        let known = if may_stay { positions(&self.active) } else { HashMap::new() };
+        let mut old: Vec<_> = self.active.drain(..).map(Some).collect();
+        let max_datagram = after.options.max_datagram.map(|size| size.0);
+        for member in &after.members {
+            let kept =
+                known.get(&Arc::as_ptr(&member.server).addr()).and_then(|&at| old[at].take());
+            self.active
+                .push(kept.unwrap_or_else(|| Link::shared(&member.server, max_datagram, io.now())));
+        }
+        for mut link in old.into_iter().flatten() {
+            link.drain(io, pool);
+            self.draining.push(link);
+        }
+    }
+}
+
+/// The links' positions, by the addresses of their servers in memory.
+fn positions(links: &[Link]) -> HashMap<usize, usize> {
+    links.iter().enumerate().map(|(at, link)| (Arc::as_ptr(link.server()).addr(), at)).collect()
+}
+
+/// Whether a connection made under one list is as good as one made under the other.
+fn connects_alike(before: &ServerList, after: &ServerList) -> bool {
+    let same_protocol = match (&before.protocol, &after.protocol) {
+        (Some(before), Some(after)) => Arc::ptr_eq(&before.handlers, &after.handlers),
+        (before, after) => before.is_none() && after.is_none(),
+    };
+    let (before, after) = (&before.options, &after.options);
+    same_protocol
+        && (&before.via, &before.socket, before.max_datagram)
+            == (&after.via, &after.socket, after.max_datagram)
+}

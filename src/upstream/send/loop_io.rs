@@ -1,0 +1,134 @@
+//! Connects the sending side to a real event loop.
+
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::io::{ConnectRequest, Io, Output, SenderKey};
+use super::link_handlers::{LinkEvents, discard_replies};
+use super::producer::SharedSender;
+use super::registry::{self, with_sender};
+use super::sender::Sender;
+use crate::engine::{ChannelId, CloseMode, EventLoop, Message, Pipeline, TurnEnd};
+use crate::stats::CloseReason;
+use crate::upstream::connect::dial::{ConnectHandle, Dial};
+use crate::upstream::monitor;
+use crate::upstream::pool::Pool;
+use crate::upstream::server::Server;
+
+/// The user event that tells a paused client to offer its frames again.
+pub struct RoomAvailable;
+
+impl TurnEnd for SharedSender {
+    fn turn_end(self: Rc<Self>, event_loop: &mut EventLoop) {
+        let sender = &mut *self.sender.borrow_mut();
+        let was_closed = sender.is_closed();
+        sender.poll(event_loop);
+        if sender.is_closed() && !was_closed {
+            registry::remove(event_loop, sender.key());
+        }
+    }
+}
+
+impl Io for EventLoop {
+    #[inline]
+    fn now(&self) -> Instant {
+        EventLoop::now(self)
+    }
+
+    #[inline]
+    fn charge(&mut self, before: usize, after: usize) {
+        EventLoop::charge(self, before, after);
+    }
+
+    #[inline]
+    fn is_over_budget(&self) -> bool {
+        EventLoop::is_over_budget(self)
+    }
+
+    fn is_within_half_budget(&self) -> bool {
+        EventLoop::is_within_half_budget(self)
+    }
+
+    fn connect(&mut self, request: ConnectRequest<'_>) -> ConnectHandle {
+        let ConnectRequest { sender: key, link, member, .. } = request;
+        let (pool, handlers) = (request.pool.clone(), request.handlers.clone());
+        let is_datagram = request.server_list.options.is_datagram();
+        let handle = ConnectHandle::default();
+        let dial = Dial {
+            pool: pool.clone(),
+            server_list: request.server_list.clone(),
+            member,
+            bootstrap: None,
+            client: None,
+            handle: handle.clone(),
+        };
+        dial.start(self, move |event_loop, outcome| match outcome {
+            Ok(dialled) => {
+                let mut pipeline = Pipeline::default();
+                handlers(&mut pipeline, is_datagram);
+                discard_replies(&mut pipeline, &pool);
+                pipeline.add("link", LinkEvents::new(key, link));
+                dialled.start(event_loop, pipeline);
+                // Only now, so that no frame is written before the handlers are in place.
+                with_sender(event_loop, key, |sender, io| sender.link_opened(io, link, dialled.id));
+            }
+            Err(error) => with_sender(event_loop, key, |sender, io| {
+                sender.link_lost(io, link, 0, Some(&error))
+            }),
+        });
+        handle
+    }
+
+    fn cancel_connect(&mut self, handle: &ConnectHandle) {
+        handle.cancel(self);
+    }
+
+    fn report_failure(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &io::Error) {
+        monitor::report_failure(self, pool, server, error);
+    }
+
+    #[inline]
+    fn output(&self, channel: ChannelId) -> Option<Output> {
+        self.channel(channel).map(|channel| Output {
+            written: channel.totals().bytes_out,
+            queued: channel.queued(),
+            accepts_writes: channel.accepts_writes(),
+        })
+    }
+
+    fn write(&mut self, channel: ChannelId, message: Message<'_>) {
+        EventLoop::write(self, channel, message);
+        self.flush_now(channel);
+    }
+
+    fn close(&mut self, channel: ChannelId, reason: CloseReason) {
+        EventLoop::close(self, channel, reason, CloseMode::Graceful);
+    }
+
+    fn abort(&mut self, channel: ChannelId, reason: CloseReason) {
+        EventLoop::close(self, channel, reason, CloseMode::Immediate);
+    }
+
+    fn poll_soon(&mut self, sender: SenderKey) {
+        if let Some(shared) = registry::find(self, sender) {
+            self.at_turn_end(shared);
+        }
+    }
+
+    fn poll_at(&mut self, sender: SenderKey, deadline: Instant) {
+        let delay = deadline.saturating_duration_since(EventLoop::now(self));
+        self.schedule(delay, move |event_loop| with_sender(event_loop, sender, Sender::wake));
+    }
+
+    fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId) {
+        self.on_flushed(channel, move |event_loop, _| {
+            with_sender(event_loop, sender, Sender::wake)
+        });
+    }
+
+    fn wake_client(&mut self, client: ChannelId) {
+        self.notify(client, RoomAvailable);
+    }
+}

@@ -1,0 +1,78 @@
+//! The only place that decides what happens to frames that find no room.
+
+use crate::stats::Dropped;
+use crate::upstream::options::{Balance, UpstreamOptions};
+
+/// Enough for all that a paused client holds, however small the queue.
+const LEAST_EXCESS: usize = 4 << 20;
+
+/// What the source of some frames allows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenFull {
+    /// The caller can deal with frames that are not taken, usually by pausing its client.
+    Refuse,
+    /// Nothing can be paused: the frames are datagrams, or a mirror's copies.
+    Drop,
+    /// The daemon has accepted the frames, and has no client to give them back to.
+    Keep,
+}
+
+/// Why frames cannot go into a server's queue.
+#[derive(Clone, Copy, Debug)]
+pub enum NoRoom {
+    /// The queue that the frame belongs in is full, or a mirror has used its share of memory.
+    QueueFull,
+    /// Under `all`, the queue of a server that is down is full.
+    CopyForDownServer,
+    /// No server takes frames now, or older frames are still waiting for one.
+    NoQueue {
+        /// Whether some server is neither ejected nor disconnected, such as a backup that is about to serve.
+        expects_server: bool,
+        can_keep: bool,
+    },
+    /// The sender has closed its links for good.
+    Stopped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// The frame, and all that follow it, stay with the caller.
+    Refuse,
+    /// The frame, and all that follow it, wait among the sender's unassigned frames.
+    Keep,
+    Drop(Dropped),
+}
+
+impl Action {
+    pub fn is_drop(self) -> bool {
+        matches!(self, Self::Drop(_))
+    }
+}
+
+#[inline]
+pub fn decide(when_full: WhenFull, no_room: NoRoom) -> Action {
+    match (when_full, no_room) {
+        (_, NoRoom::Stopped) => Action::Drop(Dropped::Shutdown),
+        // The servers that are up must not wait for it.
+        (_, NoRoom::CopyForDownServer) => Action::Drop(Dropped::QueueFull),
+        (WhenFull::Refuse, _) => Action::Refuse,
+        (WhenFull::Keep, _) => Action::Keep,
+        (WhenFull::Drop, NoRoom::NoQueue { expects_server: true, can_keep: true }) => Action::Keep,
+        (WhenFull::Drop, NoRoom::NoQueue { expects_server: false, .. }) => {
+            Action::Drop(Dropped::NoServer)
+        }
+        (WhenFull::Drop, _) => Action::Drop(Dropped::QueueFull),
+    }
+}
+
+/// The size at which a server's queue is full for these frames.
+pub fn queue_limit(when_full: WhenFull, options: &UpstreamOptions, is_over_budget: bool) -> usize {
+    let queue = options.queue.0;
+    match (when_full, options.balance) {
+        _ if is_over_budget => 0,
+        // Only one server may take such a frame. Among the unassigned frames it would hold up the
+        // keys of all the others, so it may exceed that server's limit.
+        (WhenFull::Keep, Balance::Hash) => queue + queue.max(LEAST_EXCESS),
+        _ => queue,
+    }
+}

@@ -1,0 +1,123 @@
+//! One client's use of a sender.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::accounting::{DroppedBy, count_dropped, count_received};
+use super::frame_queue::FrameQueue;
+use super::io::{Io, SenderKey};
+use super::overflow::{NoRoom, WhenFull};
+use super::sender::Sender;
+use crate::engine::{ChannelId, Frames, Message};
+use crate::stats::Dropped;
+use crate::upstream::hashing::Slot;
+
+/// A sender, as its loop and its producers share it.
+pub struct SharedSender {
+    /// Never borrowed across a call that can reach an inbound handler.
+    pub sender: RefCell<Sender>,
+    /// Arranges a poll from where no [`Io`] is at hand.
+    pub request_poll: Box<dyn Fn(SenderKey)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// A client that can be paused.
+    Stream,
+    Datagram,
+    /// Copies, which nothing waits for.
+    Mirror,
+}
+
+/// Dropping it releases the sender.
+pub struct Producer {
+    shared: Rc<SharedSender>,
+    client: ChannelId,
+    /// The hash slot of the client's address.
+    origin: Slot,
+    source: Source,
+    /// Frames that found no room. The client must be paused while there are any.
+    refused: Option<Box<FrameQueue>>,
+}
+
+impl Producer {
+    pub(super) fn new(
+        shared: &Rc<SharedSender>,
+        client: ChannelId,
+        origin: Slot,
+        source: Source,
+    ) -> Self {
+        shared.sender.borrow_mut().add_producer(source == Source::Mirror);
+        Self { shared: shared.clone(), client, origin, source, refused: None }
+    }
+
+    /// Whether it holds refused frames. The client is woken when [`Self::retry`] is worth calling.
+    #[inline]
+    pub fn is_blocked(&self) -> bool {
+        self.refused.is_some()
+    }
+
+    /// The memory that refused frames take.
+    pub fn held(&self) -> usize {
+        self.refused.as_ref().map_or(0, |refused| refused.memory())
+    }
+
+    #[inline]
+    pub fn send(&mut self, io: &mut impl Io, frames: Frames<'_>) {
+        if let Some(refused) = &mut self.refused {
+            return refused.push_message(Message::Frames(frames));
+        }
+        let sender = &mut *self.shared.sender.borrow_mut();
+        let taken = match self.source {
+            Source::Stream => sender.send(io, frames, self.origin, WhenFull::Refuse),
+            // Mirrors leave half of the buffer limit alone, since reaching it would pause the main path.
+            Source::Mirror if !io.is_within_half_budget() => {
+                sender.overflow(io, frames, self.origin, WhenFull::Drop, NoRoom::QueueFull)
+            }
+            Source::Mirror | Source::Datagram => {
+                sender.send(io, frames, self.origin, WhenFull::Drop)
+            }
+        };
+        if taken < frames.len() {
+            let rest = Message::Frames(frames.starting_at(taken));
+            self.refused.insert(Box::default()).push_message(rest);
+            sender.wait(self.client);
+        }
+    }
+
+    /// Offers the refused frames again.
+    pub fn retry(&mut self, io: &mut impl Io) {
+        self.offer_refused(io, WhenFull::Refuse);
+        if self.is_blocked() {
+            self.shared.sender.borrow_mut().wait(self.client);
+        }
+    }
+
+    /// Hands the refused frames of a client that has closed to the sender.
+    pub fn close(mut self, io: &mut impl Io) {
+        // Asked once for all of them, so that they all arrive, however small the queue.
+        let can_keep = self.shared.sender.borrow().can_keep(io);
+        self.offer_refused(io, if can_keep { WhenFull::Keep } else { WhenFull::Drop });
+        self.shared.sender.borrow_mut().wake(io);
+    }
+
+    fn offer_refused(&mut self, io: &mut impl Io, when_full: WhenFull) {
+        let Some(refused) = &mut self.refused else { return };
+        let sender = &mut *self.shared.sender.borrow_mut();
+        refused.offer(|batch| sender.send(io, batch.frames(), self.origin, when_full));
+        self.refused.take_if(|refused| refused.is_empty());
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        let sender = &mut *self.shared.sender.borrow_mut();
+        // Frames are left only if the client's handlers were torn down without being told, as by a panic.
+        let left = self.refused.as_mut().map_or(0, |refused| refused.clear());
+        count_received(sender.pool(), left);
+        count_dropped(sender.pool(), DroppedBy::Sender, Dropped::Closed, left);
+        if sender.remove_producer() {
+            (self.shared.request_poll)(sender.key());
+        }
+    }
+}

@@ -1,0 +1,396 @@
+//! Sends the frames of all clients on one loop to the servers of one pool.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::accounting::{DroppedBy, Tally, count_dropped, count_received};
+use super::batch::{Batch, Content};
+use super::distributor::{Distributor, TURN_TIMEOUT};
+use super::frame_queue::FrameQueue;
+use super::io::{ConnectRequest, Io, LinkId, SenderKey};
+use super::link::Link;
+use super::link_set::LinkSet;
+use super::overflow::{self, Action, NoRoom, WhenFull};
+use super::waiters::Waiters;
+use super::wakeup::Wakeup;
+use crate::engine::{ChannelId, Frames};
+use crate::stats::{CloseReason, Dropped};
+use crate::upstream::connect::dial::is_shortage;
+use crate::upstream::hashing::Slot;
+use crate::upstream::options::Balance;
+use crate::upstream::pool::Pool;
+use crate::upstream::server_list::ServerProtocol;
+
+/// Room can come with no event on this loop: from another worker, from the buffer limit, or from a
+/// turn that times out. So whatever waits is tried again this often.
+const RETRY_INTERVAL: Duration = TURN_TIMEOUT.checked_div(2).unwrap();
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    /// Its links stay open for later clients.
+    InUse,
+    /// It closes once it has no producers, and has written what it holds.
+    Retiring,
+    Closed,
+}
+
+pub struct Sender {
+    pool: Arc<Pool>,
+    inherited: ServerProtocol,
+    links: LinkSet,
+    distributor: Distributor,
+    /// Frames that no link has: a lost link's, or a closed client's. They go before any new ones.
+    unassigned: FrameQueue,
+    waiters: Waiters,
+    /// Whether a write has made room since the waiters were last told.
+    has_made_room: bool,
+    retry_at: Option<Instant>,
+    wakeup: Wakeup,
+    life: Life,
+    producers: usize,
+    /// Whether only mirrors have used it.
+    has_only_copies: bool,
+}
+
+impl Sender {
+    pub fn new(pool: &Arc<Pool>, inherited: &ServerProtocol) -> Self {
+        Self {
+            pool: pool.clone(),
+            inherited: inherited.clone(),
+            links: LinkSet::new(pool),
+            distributor: Distributor::new(pool, inherited),
+            unassigned: FrameQueue::charged_to(&pool.unassigned),
+            waiters: Waiters::default(),
+            has_made_room: false,
+            retry_at: None,
+            wakeup: Wakeup::new(SenderKey::new(pool, inherited)),
+            life: Life::InUse,
+            producers: 0,
+            has_only_copies: true,
+        }
+    }
+
+    pub fn key(&self) -> SenderKey {
+        self.wakeup.sender()
+    }
+
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.life == Life::Closed
+    }
+
+    pub fn add_producer(&mut self, is_mirror: bool) {
+        self.producers += 1;
+        self.has_only_copies &= is_mirror;
+    }
+
+    /// True if the sender must now be polled, because it may be able to close.
+    #[must_use]
+    pub fn remove_producer(&mut self) -> bool {
+        self.producers -= 1;
+        self.producers == 0 && self.life == Life::Retiring && !self.wakeup.is_due_soon()
+    }
+
+    pub fn set_retiring(&mut self, io: &mut impl Io, is_retiring: bool) {
+        if !self.is_closed() {
+            self.life = if is_retiring { Life::Retiring } else { Life::InUse };
+            self.wake(io);
+        }
+    }
+
+    #[inline]
+    pub fn wake(&mut self, io: &mut impl Io) {
+        self.wakeup.soon(io);
+    }
+
+    /// Says how many of the frames it took. Only [`WhenFull::Refuse`] leaves any.
+    pub fn send(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+    ) -> usize {
+        self.wake(io);
+        self.refresh(io);
+        let mut taken = 0;
+        if self.links.has_server() && self.unassigned.is_empty() {
+            let mut tally = Tally::default();
+            taken = self.distributor.assign(
+                io,
+                &mut self.links,
+                frames,
+                |_| origin,
+                when_full,
+                &mut tally,
+            );
+            tally.add_received(taken);
+            tally.commit(&self.pool);
+        }
+        if taken < frames.len() {
+            let no_room = match self.life {
+                Life::Closed => NoRoom::Stopped,
+                _ => NoRoom::NoQueue {
+                    expects_server: self.links.expects_server(),
+                    can_keep: self.can_keep(io),
+                },
+            };
+            taken += self.overflow(io, frames.starting_at(taken), origin, when_full, no_room);
+        }
+        // Written now, a full batch is still in the processor's cache.
+        if self.links.active().iter().any(Link::has_full_batch_ready) {
+            self.has_made_room |= self.write(io);
+        }
+        taken
+    }
+
+    /// Deals with frames that have no room, and says how many it took: all of them, or none.
+    pub fn overflow(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+        no_room: NoRoom,
+    ) -> usize {
+        let action = overflow::decide(when_full, no_room);
+        if action == Action::Refuse {
+            return 0;
+        }
+        count_received(&self.pool, frames.len());
+        if let Action::Drop(reason) = action {
+            count_dropped(&self.pool, DroppedBy::Sender, reason, frames.len());
+        } else {
+            self.unassigned.push_frames(frames, origin);
+            self.unassigned.publish(io);
+        }
+        frames.len()
+    }
+
+    /// Whether the unassigned frames of all workers are within the pool's capacity.
+    pub fn can_keep(&self, io: &impl Io) -> bool {
+        self.pool.unassigned.bytes() < self.pool.capacity() && !io.is_over_budget()
+    }
+
+    /// Wakes `client` once it is worth sending again.
+    pub fn wait(&mut self, client: ChannelId) {
+        self.waiters.push(client);
+    }
+
+    /// Does all that is due: connects, writes, assigns, wakes clients, and in the end closes.
+    pub fn poll(&mut self, io: &mut impl Io) {
+        self.wakeup.note_polled(io.now());
+        if self.is_closed() {
+            return;
+        }
+        self.refresh(io);
+        self.finish_draining(io);
+        self.connect(io);
+        let mut has_made_room = self.write(io) | std::mem::take(&mut self.has_made_room);
+        if !self.unassigned.is_empty() && self.distributor.has_targets() {
+            self.assign_unassigned(io);
+            if self.write(io) {
+                has_made_room = true;
+                self.wake(io);
+            }
+        }
+        // Clients that have closed stay in the list until they are woken, which must bound it.
+        let has_closed_clients = self.waiters.len() > 2 * self.producers;
+        if self.retry_at.take_if(|time| *time <= io.now()).is_some() || has_closed_clients {
+            self.waiters.wake_all(io);
+        } else if has_made_room {
+            self.waiters.wake_some(io);
+        }
+        if self.life == Life::Retiring && self.producers == 0 && self.is_done() {
+            return self.close(io, Dropped::NoServer);
+        }
+        self.set_timer(io);
+    }
+
+    pub fn link_opened(&mut self, io: &mut impl Io, id: LinkId, channel: ChannelId) {
+        let Some(link) = self.links.find(id) else {
+            return io.close(channel, CloseReason::Finished);
+        };
+        link.opened(channel, io.now());
+        self.pool.note_connected(link.server());
+        self.links.mark_stale();
+        self.wake(io);
+    }
+
+    /// A link's connect has failed, or its connection has ended with `written` bytes taken by the
+    /// kernel. `error` is given if it counts against the server.
+    pub fn link_lost(
+        &mut self,
+        io: &mut impl Io,
+        id: LinkId,
+        written: u64,
+        error: Option<&std::io::Error>,
+    ) {
+        let Some(link) = self.links.find(id) else { return };
+        if link.channel().is_some() {
+            let (upstream, server) = (&self.pool.name, link.server().identity());
+            tracing::info!(upstream, server, "standing connection lost");
+        }
+        if let Some(error) = error.filter(|error| !is_shortage(error)) {
+            io.report_failure(&self.pool, link.server(), error);
+        }
+        let was_lost = link.is_lost();
+        link.lost(&self.pool, written, io.now());
+        link.publish(io);
+        if !was_lost {
+            self.links.mark_stale();
+        }
+        self.wake(io);
+    }
+
+    /// Closes every link, and drops what has not been written.
+    pub fn close(&mut self, io: &mut impl Io, reason: Dropped) {
+        let mut left = self.unassigned.clear();
+        self.unassigned.publish(io);
+        for mut link in self.links.take_all() {
+            link.close(io, &self.pool, CloseReason::ShutdownTimeout);
+            left += link.queue().clear();
+            link.publish(io);
+        }
+        count_dropped(&self.pool, DroppedBy::ClosingSender, reason, left);
+        self.life = Life::Closed;
+    }
+
+    /// Every batch that it holds, with the link that has it.
+    #[cfg(test)]
+    pub fn batches(&self) -> impl Iterator<Item = (Option<&Link>, &Batch)> {
+        let assigned =
+            self.links.all().flat_map(|link| link.batches().map(move |batch| (Some(link), batch)));
+        assigned.chain(self.unassigned.batches().map(|batch| (None, batch)))
+    }
+
+    /// Plants a fault, to show that the simulation notices one.
+    #[cfg(test)]
+    pub fn lose_queued_frames(&mut self, io: &mut impl Io) -> usize {
+        let Some(link) = self.links.active().first_mut() else { return 0 };
+        let lost = link.queue().clear();
+        link.publish(io);
+        lost
+    }
+
+    #[inline]
+    fn refresh(&mut self, io: &mut impl Io) {
+        if !self.links.needs_refresh(&self.pool) || self.is_closed() {
+            return;
+        }
+        self.links.refresh(io, &self.pool);
+        self.distributor.refresh(&mut self.links, &self.inherited);
+        self.finish_draining(io);
+        // Under `all` there is no better place for any frame than where it is.
+        let rebalances = self.links.server_list().options.balance != Balance::All;
+        for index in (0..self.links.active().len()).filter(|_| rebalances) {
+            if !self.links.is_target(index) {
+                let link = &mut self.links.active()[index];
+                unassign(link, &mut self.unassigned);
+                link.publish(io);
+            }
+        }
+        self.unassigned.publish(io);
+        if self.links.has_server() {
+            self.waiters.wake_all(io);
+        }
+    }
+
+    /// A replaced link's frames go to its successor, in order. A removed link's frames go to the other
+    /// servers, except for copies, which those have already.
+    fn finish_draining(&mut self, io: &mut impl Io) {
+        if !self.links.is_draining() {
+            return;
+        }
+        let (mut tally, mut orphaned, mut has_transferred) = (Tally::default(), 0, false);
+        self.links.finish_draining(io, &self.pool, |link, successor| match successor {
+            Some(successor) => {
+                self.distributor.transfer(link.queue().extract(|_| true), successor, &mut tally);
+                has_transferred = true;
+            }
+            None => {
+                unassign(link, &mut self.unassigned);
+                orphaned += link.queue().clear();
+            }
+        });
+        tally.commit(&self.pool);
+        count_dropped(&self.pool, DroppedBy::Sender, Dropped::NoServer, orphaned);
+        self.unassigned.publish(io);
+        if has_transferred {
+            // The successor may not be a target, and then the frames must move on.
+            self.links.mark_stale();
+            self.wake(io);
+        }
+    }
+
+    fn connect(&mut self, io: &mut impl Io) {
+        let (sender, pool, server_list) =
+            (self.key(), &self.pool, &self.links.server_list().clone());
+        let handlers = &server_list.protocol_or(&self.inherited).handlers;
+        for (member, link) in self.links.active().iter_mut().enumerate() {
+            link.connect_if_due(io.now(), |link| {
+                io.connect(ConnectRequest { sender, link, pool, server_list, member, handlers })
+            });
+        }
+    }
+
+    /// Says whether any link has made room.
+    fn write(&mut self, io: &mut impl Io) -> bool {
+        let (key, mut has_made_room) = (self.key(), false);
+        let (links, serves) = self.links.with_serves();
+        for (link, &serves) in links.iter_mut().zip(serves) {
+            let before = link.held();
+            link.confirm_written(io, &self.pool);
+            // A backup still gets the copies that it was given while it served.
+            if (serves || link.server().is_up())
+                && let Some(channel) = link.write(io, &self.pool)
+            {
+                io.poll_when_flushed(key, channel);
+            }
+            has_made_room |= link.held() < before;
+            link.publish(io);
+        }
+        has_made_room
+    }
+
+    fn assign_unassigned(&mut self, io: &mut impl Io) {
+        let (links, mut tally) = (&mut self.links, Tally::default());
+        self.unassigned.offer(|batch| {
+            let origin = |index| batch.origin(index);
+            self.distributor.assign(io, links, batch.frames(), origin, WhenFull::Keep, &mut tally)
+        });
+        tally.commit(&self.pool);
+        self.unassigned.publish(io);
+    }
+
+    /// Whether there is nothing left that is worth waiting for.
+    fn is_done(&self) -> bool {
+        let is_flushed = |link: &Link| link.is_empty() && self.unassigned.is_empty();
+        // Nobody will repair the servers of an upstream that has left the config, and copies are not
+        // worth waiting for a server that is down.
+        let gives_up = self.pool.is_removed() || self.has_only_copies;
+        !self.links.is_draining()
+            && self.links.all().all(|link| is_flushed(link) || (gives_up && link.is_lost()))
+    }
+
+    fn set_timer(&mut self, io: &mut impl Io) {
+        // With no server, only a refresh can bring room.
+        if (self.links.has_server() && !self.waiters.is_empty())
+            || (self.distributor.has_targets() && !self.unassigned.is_empty())
+        {
+            self.retry_at.get_or_insert(io.now() + RETRY_INTERVAL);
+        }
+        if let Some(next) = self.links.all().filter_map(Link::deadline).chain(self.retry_at).min() {
+            self.wakeup.at(io, next);
+        }
+    }
+}
+
+/// Moves the frames that any server may take out of a link's queue.
+fn unassign(link: &mut Link, unassigned: &mut FrameQueue) {
+    let is_movable = |batch: &Batch| !matches!(batch.content(), Content::Copies(_));
+    link.queue().extract(is_movable).into_iter().for_each(|batch| unassigned.push_back(batch));
+}

@@ -1,0 +1,178 @@
+//! An event loop that only records what it is asked to do.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::engine::{ChannelId, Message};
+use crate::stats::CloseReason;
+use crate::upstream::send::io::{ConnectRequest, Io, LinkId, Output, SenderKey};
+use crate::upstream::{ConnectHandle, Pool, Server};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SocketState {
+    Open,
+    /// Closed in order. It still writes what it holds.
+    Closed,
+    Reset,
+}
+
+pub struct Socket {
+    pub server: Arc<Server>,
+    pub link: LinkId,
+    pub state: SocketState,
+    /// What the kernel has taken, which is what the server gets.
+    pub written: Vec<u8>,
+    /// How much more the kernel will take.
+    pub window: usize,
+    queued: Vec<u8>,
+    awaits_flush: bool,
+}
+
+pub struct Connect {
+    pub server: Arc<Server>,
+    pub link: LinkId,
+    handle: ConnectHandle,
+}
+
+pub struct FakeIo {
+    pub now: Instant,
+    pub charged: usize,
+    pub budget: usize,
+    pub connects: Vec<Connect>,
+    /// By the number of their channel.
+    pub sockets: Vec<Socket>,
+    pub timers: Vec<Instant>,
+    pub is_poll_due: bool,
+    /// Whether a timer or a flush has asked for the sender to be woken.
+    pub is_wake_due: bool,
+    pub woken_clients: Vec<ChannelId>,
+}
+
+impl FakeIo {
+    pub fn new() -> Self {
+        Self {
+            now: Instant::now(),
+            charged: 0,
+            budget: usize::MAX,
+            connects: Vec::new(),
+            sockets: Vec::new(),
+            timers: Vec::new(),
+            is_poll_due: false,
+            is_wake_due: false,
+            woken_clients: Vec::new(),
+        }
+    }
+
+    pub fn open(&mut self, server: &Arc<Server>, link: LinkId, window: usize) -> ChannelId {
+        self.sockets.push(Socket {
+            server: server.clone(),
+            link,
+            state: SocketState::Open,
+            written: Vec::new(),
+            window,
+            queued: Vec::new(),
+            awaits_flush: false,
+        });
+        ChannelId::numbered(self.sockets.len() - 1)
+    }
+
+    /// The server reads, so that the kernel takes `bytes` more.
+    pub fn widen(&mut self, socket: usize, bytes: usize) {
+        let socket = &mut self.sockets[socket];
+        socket.window = socket.window.saturating_add(bytes);
+        if socket.state != SocketState::Reset {
+            let taken = socket.window.min(socket.queued.len());
+            socket.written.extend(socket.queued.drain(..taken));
+            socket.window -= taken;
+            self.is_wake_due |=
+                socket.queued.is_empty() && std::mem::take(&mut socket.awaits_flush);
+        }
+    }
+
+    pub fn advance(&mut self, by: std::time::Duration) {
+        self.now += by;
+        let timers = self.timers.len();
+        self.timers.retain(|&timer| timer > self.now);
+        self.is_wake_due |= self.timers.len() < timers;
+    }
+}
+
+impl Io for FakeIo {
+    fn now(&self) -> Instant {
+        self.now
+    }
+
+    fn charge(&mut self, before: usize, after: usize) {
+        self.charged = self.charged + after - before;
+    }
+
+    fn is_over_budget(&self) -> bool {
+        self.charged > self.budget
+    }
+
+    fn is_within_half_budget(&self) -> bool {
+        self.charged <= self.budget / 2
+    }
+
+    fn connect(&mut self, request: ConnectRequest<'_>) -> ConnectHandle {
+        let server = request.server_list.members[request.member].server.clone();
+        let handle = ConnectHandle::default();
+        self.connects.push(Connect { server, link: request.link, handle: handle.clone() });
+        handle
+    }
+
+    fn cancel_connect(&mut self, handle: &ConnectHandle) {
+        self.connects.retain(|connect| !connect.handle.is(handle));
+    }
+
+    fn report_failure(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &std::io::Error) {
+        pool.note_failure(server, error);
+    }
+
+    fn output(&self, channel: ChannelId) -> Option<Output> {
+        self.sockets.get(channel.number()).map(|socket| Output {
+            written: socket.written.len() as u64,
+            queued: socket.queued.len(),
+            accepts_writes: socket.state == SocketState::Open,
+        })
+    }
+
+    fn write(&mut self, channel: ChannelId, message: Message<'_>) {
+        let socket = &mut self.sockets[channel.number()];
+        assert_eq!(socket.state, SocketState::Open, "a write to a connection that has ended");
+        match message {
+            Message::Bytes(bytes) => socket.queued.extend_from_slice(bytes),
+            Message::Frames(frames) => {
+                frames.wire_runs().for_each(|run| socket.queued.extend_from_slice(run))
+            }
+        }
+        self.widen(channel.number(), 0);
+    }
+
+    fn close(&mut self, channel: ChannelId, _: CloseReason) {
+        let state = &mut self.sockets[channel.number()].state;
+        if *state == SocketState::Open {
+            *state = SocketState::Closed;
+        }
+    }
+
+    fn abort(&mut self, channel: ChannelId, _: CloseReason) {
+        self.sockets[channel.number()].state = SocketState::Reset;
+    }
+
+    fn poll_soon(&mut self, _: SenderKey) {
+        self.is_poll_due = true;
+    }
+
+    fn poll_at(&mut self, _: SenderKey, deadline: Instant) {
+        self.timers.push(deadline);
+    }
+
+    fn poll_when_flushed(&mut self, _: SenderKey, channel: ChannelId) {
+        self.sockets[channel.number()].awaits_flush = true;
+    }
+
+    fn wake_client(&mut self, client: ChannelId) {
+        self.woken_clients.push(client);
+    }
+}

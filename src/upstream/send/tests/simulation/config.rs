@@ -1,0 +1,45 @@
+//! Random upstream settings.
+
+use fastrand::Rng;
+
+use crate::upstream::key::Key;
+use crate::upstream::{
+    Balance, Failback, HealthOptions, OnDown, ServerOptions, Unavailable, UpstreamOptions,
+};
+use crate::values::{List, Size};
+
+pub const SERVERS: usize = 4;
+/// Small, so that queues fill within a few steps.
+pub const LARGEST_QUEUE: usize = 600;
+const BALANCES: [Balance; 4] =
+    [Balance::RoundRobin, Balance::LeastConnections, Balance::Hash, Balance::All];
+
+pub fn random_options(rng: &mut Rng) -> UpstreamOptions {
+    thread_local! {
+        static FIRST_WORD: Key = crate::upstream::send::tests::options("a", "key = { until = ' ' }").key;
+    }
+    let first = rng.usize(..SERVERS);
+    let servers = (0..rng.usize(1..=SERVERS)).map(|position| {
+        let number = (first + position) % SERVERS;
+        let mut server = ServerOptions::parse(&format!("127.0.0.1:{}", number + 1)).unwrap();
+        server.name = Some(number.to_string());
+        server.weight = if rng.bool() { 1 } else { rng.u32(1..4) };
+        server.backup = position > 0 && rng.u8(..4) == 0;
+        server
+    });
+    let servers = List(servers.collect());
+    let balance = BALANCES[rng.usize(..BALANCES.len())];
+    let is_hash = balance == Balance::Hash;
+    let checks = HealthOptions { rise: rng.u32(1..3), fall: rng.u32(1..3), ..Default::default() };
+    UpstreamOptions {
+        servers,
+        balance,
+        key: if is_hash && rng.bool() { FIRST_WORD.with(Key::clone) } else { Key::ClientIp },
+        unavailable: if is_hash && rng.bool() { Unavailable::Queue } else { Unavailable::Rehash },
+        failback: if rng.bool() { Failback::Manual } else { Failback::default() },
+        on_down: if rng.bool() { OnDown::Close } else { OnDown::Keep },
+        health: rng.bool().then_some(checks),
+        queue: Size(rng.usize(1..=LARGEST_QUEUE)),
+        ..UpstreamOptions::default()
+    }
+}

@@ -1,0 +1,242 @@
+//! The workers, servers and clients of one run, and the random things that happen to them.
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::config::{SERVERS, random_options};
+use super::oracle::{Oracle, number_of};
+use crate::stats::Dropped;
+use crate::upstream::pool::to_close;
+use crate::upstream::send::Source;
+use crate::upstream::send::tests::worker::Worker;
+use crate::upstream::send::tests::{Lines, new_pool, protocol};
+use crate::upstream::server_list::HealthSnapshot;
+use crate::upstream::{Balance, Pool, ServerProtocol};
+
+pub const WORKERS: usize = 2;
+pub const LARGEST_SEND: usize = 8;
+
+pub struct World {
+    pub pool: Arc<Pool>,
+    pub workers: Vec<Worker>,
+    pub oracle: Oracle,
+    /// The values of `balance` before and after each reload.
+    pub reloads: Vec<(Balance, Balance)>,
+    rng: Rng,
+    is_refusing: [bool; SERVERS],
+    is_stalled: [bool; SERVERS],
+    /// In half of the runs every client can be paused, so that drops cannot hide a loss.
+    sources: &'static [Source],
+    protocol: Option<ServerProtocol>,
+    /// The last one that the workers were told of.
+    snapshot: Arc<HealthSnapshot>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        thread_local! {
+            static LINE: ServerProtocol = protocol("line");
+        }
+        let mut rng = Rng::with_seed(seed);
+        let options = random_options(&mut rng);
+        let pool = new_pool(&options);
+        let mut world = Self {
+            workers: (0..WORKERS).map(|_| LINE.with(|line| Worker::new(&pool, line))).collect(),
+            oracle: Oracle::new(options.balance),
+            reloads: Vec::new(),
+            is_refusing: [false; SERVERS],
+            is_stalled: [false; SERVERS],
+            sources: match rng.bool() {
+                true => &[Source::Stream],
+                false => &[Source::Stream, Source::Datagram, Source::Mirror],
+            },
+            protocol: None,
+            snapshot: pool.snapshot(),
+            pool,
+            rng,
+        };
+        for worker in 0..WORKERS {
+            if world.rng.u8(..4) == 0 {
+                world.workers[worker].io.budget = world.rng.usize(100..1000);
+            }
+            world.workers[worker].add_client(Source::Stream);
+            world.workers[worker].turn();
+            world.finish_connects(worker);
+        }
+        world
+    }
+
+    pub fn step(&mut self) {
+        let (worker, server) = (self.rng.usize(..WORKERS), self.rng.usize(..SERVERS));
+        match self.rng.u8(..100) {
+            0..30 => self.send(worker),
+            30..50 => drop(self.workers[worker].turn()),
+            50..58 => self.finish_connects(worker),
+            58..66 => self.read(worker),
+            66..74 => {
+                let longest = if self.rng.u8(..8) == 0 { 12_000 } else { 300 };
+                let elapsed = Duration::from_millis(self.rng.u64(..longest));
+                self.workers.iter_mut().for_each(|worker| worker.io.advance(elapsed));
+            }
+            74..79 => self.reset(|number| number == server),
+            79..82 => {
+                self.is_refusing[server] ^= true;
+                self.reset(|number| number == server);
+            }
+            82..85 => self.is_stalled[server] ^= true,
+            85..89 => self.check_health(),
+            89..93 => self.reload(),
+            93..97 => {
+                let source = self.sources[self.rng.usize(..self.sources.len())];
+                self.workers[worker].add_client(source);
+            }
+            _ => {
+                if let Some(client) = self.random_client(worker) {
+                    self.workers[worker].close_client(client);
+                }
+            }
+        }
+        self.broadcast();
+    }
+
+    pub fn check(&mut self) -> Result<(), String> {
+        self.oracle.check(&self.pool, &self.workers)
+    }
+
+    /// Stops as the daemon does. In most runs the servers recover, and then everything must flush.
+    pub fn stop(&mut self) -> Result<(), String> {
+        let recovers = self.rng.u8(..4) > 0;
+        if recovers {
+            (self.is_refusing, self.is_stalled) = Default::default();
+        }
+        for worker in &mut self.workers {
+            worker.with_sender(|sender, io| sender.set_retiring(io, true));
+        }
+        for _ in 0..if recovers { 200 } else { 2 } {
+            if self.workers.iter().all(Worker::is_closed) {
+                break;
+            }
+            self.check_health();
+            for worker in 0..WORKERS {
+                self.flush(worker);
+                self.check()?;
+            }
+        }
+        for worker in &mut self.workers {
+            if recovers && !worker.is_closed() {
+                return Err("a sender never finished, though every server works".into());
+            }
+            (0..worker.producers.len()).for_each(|client| {
+                if worker.producers[client].is_some() {
+                    worker.close_client(client);
+                }
+            });
+            worker.with_sender(|sender, io| sender.close(io, Dropped::Shutdown));
+        }
+        self.check()?;
+        self.oracle.check_end(&self.pool)
+    }
+
+    fn flush(&mut self, index: usize) {
+        self.finish_connects(index);
+        let worker = &mut self.workers[index];
+        for socket in 0..worker.io.sockets.len() {
+            if !self.is_stalled[number_of(&worker.io.sockets[socket].server)] {
+                worker.io.widen(socket, 1 << 20);
+            }
+        }
+        // A client that is not paused has been read to its end, and goes without being told to.
+        worker.producers.iter_mut().for_each(|client| drop(client.take_if(|it| !it.is_blocked())));
+        worker.io.advance(Duration::from_millis(500));
+        self.broadcast();
+        self.workers[index].turn();
+    }
+
+    fn random_client(&mut self, worker: usize) -> Option<usize> {
+        let producers = self.workers[worker].producers.iter().enumerate();
+        let open: Vec<_> =
+            producers.filter_map(|(at, client)| client.as_ref().map(|_| at)).collect();
+        self.rng.choice(open)
+    }
+
+    fn send(&mut self, worker: usize) {
+        let Some(client) = self.random_client(worker) else { return };
+        // A paused client's framer may still pass on what it had already read.
+        if self.workers[worker].producers[client].as_ref().is_some_and(|it| it.held() > 500) {
+            return;
+        }
+        let count = self.rng.usize(1..=LARGEST_SEND);
+        let lines = Lines::new((0..count).map(|_| self.oracle.new_frame((worker, client))));
+        self.workers[worker].send(client, &lines);
+    }
+
+    fn finish_connects(&mut self, worker: usize) {
+        while let Some(connect) = self.workers[worker].io.connects.last() {
+            let (last, server) =
+                (self.workers[worker].io.connects.len() - 1, number_of(&connect.server));
+            let window = if self.is_stalled[server] { 0 } else { self.rng.usize(..300) };
+            self.workers[worker]
+                .finish_connect(last, (!self.is_refusing[server]).then_some(window));
+        }
+    }
+
+    fn read(&mut self, worker: usize) {
+        let io = &mut self.workers[worker].io;
+        for socket in 0..io.sockets.len() {
+            if !self.is_stalled[number_of(&io.sockets[socket].server)] {
+                io.widen(socket, self.rng.usize(..200));
+            }
+        }
+    }
+
+    fn reset(&mut self, is_chosen: impl Fn(usize) -> bool) {
+        for worker in &mut self.workers {
+            for socket in 0..worker.io.sockets.len() {
+                if is_chosen(number_of(&worker.io.sockets[socket].server)) {
+                    worker.reset(socket);
+                }
+            }
+        }
+    }
+
+    /// What the pool's timers do: a check of every server, or else a retry of the ejected ones.
+    fn check_health(&mut self) {
+        let has_checks = self.pool.server_list().options.health.is_some();
+        for server in self.pool.members().iter().map(|member| &member.server) {
+            let is_refusing = self.is_refusing[number_of(server)];
+            if has_checks {
+                let outcome =
+                    if is_refusing { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) };
+                self.pool.note_check(server, &outcome);
+            } else if !is_refusing && !server.is_up() {
+                self.pool.readmit(server);
+            }
+        }
+    }
+
+    fn reload(&mut self) {
+        let options = random_options(&mut self.rng);
+        match self.rng.u8(..6) {
+            0 => self.protocol = Some(protocol("line ending = 'crlf'")),
+            1 => self.protocol = None,
+            2 => self.pool.renew_connections(),
+            _ => {}
+        }
+        self.reloads.push((self.pool.server_list().options.balance, options.balance));
+        self.oracle.set_balance(options.balance);
+        self.pool.configure(&options, self.protocol.clone());
+    }
+
+    /// What the pool does on every loop when its snapshot changes.
+    fn broadcast(&mut self) {
+        let before = std::mem::replace(&mut self.snapshot, self.pool.snapshot());
+        if !Arc::ptr_eq(&before, &self.snapshot) {
+            let closing = to_close(&before, &self.snapshot);
+            self.reset(|number| closing.iter().any(|server| number_of(server) == number));
+            self.workers.iter_mut().for_each(|worker| worker.io.is_wake_due = true);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! Paused clients, in the order in which they are told that there may be room.
+
+use std::collections::VecDeque;
+
+use super::io::Io;
+use crate::engine::ChannelId;
+
+/// One turn makes room for only a few clients. If these write, the next turn wakes more.
+const WAKES_A_TURN: usize = 64;
+
+#[derive(Default)]
+pub struct Waiters(VecDeque<ChannelId>);
+
+impl Waiters {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn push(&mut self, client: ChannelId) {
+        self.0.push_back(client);
+    }
+
+    pub fn wake_some(&mut self, io: &mut impl Io) {
+        self.wake(io, WAKES_A_TURN);
+    }
+
+    pub fn wake_all(&mut self, io: &mut impl Io) {
+        self.wake(io, usize::MAX);
+    }
+
+    /// A client that finds no room queues again. The first is moved to the back, so that none starves.
+    fn wake(&mut self, io: &mut impl Io, most: usize) {
+        if !self.0.is_empty() {
+            self.0.rotate_left(1);
+        }
+        self.0.drain(..most.min(self.0.len())).for_each(|client| io.wake_client(client));
+    }
+}
