@@ -1,4 +1,4 @@
-//! Every config that the project ships or shows is valid.
+//! Every config that the project ships or shows is valid, and so is every one of earlier releases.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -27,12 +27,15 @@ fn toml_blocks(markdown: &str) -> Vec<String> {
     blocks.map(|block| block.split("```").next().unwrap().to_owned()).collect()
 }
 
-/// Each with the file that it is from.
+/// The path and text of each TOML file under `directory`.
+fn config_files(directory: &str) -> Vec<(PathBuf, String)> {
+    let paths = files_under(&in_project(directory), "toml").into_iter();
+    paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
+}
+
+/// The config files and the manual's examples, each with the file that it is from.
 pub fn shipped_configs() -> Vec<(PathBuf, String)> {
-    let mut configs = Vec::new();
-    for path in files_under(&in_project("config"), "toml") {
-        configs.push((path.clone(), fs::read_to_string(path).unwrap()));
-    }
+    let mut configs = config_files("config");
     let top = fs::read_dir(in_project("")).unwrap().map(|entry| entry.unwrap().path());
     let pages = top.filter(|path| path.ends_with("README.md") || path.ends_with("docs"));
     for page in pages.flat_map(|path| files_under(&path, "md")) {
@@ -43,14 +46,26 @@ pub fn shipped_configs() -> Vec<(PathBuf, String)> {
     configs
 }
 
-#[test]
-fn every_config_file_and_every_toml_block_passes_check() {
-    let configs = shipped_configs();
-    assert!(configs.len() > KINDS.len());
+#[track_caller]
+fn assert_all_pass_check(configs: Vec<(PathBuf, String)>) {
     for (path, config) in configs {
         let outcome = check(&config);
         assert_eq!(outcome.code, 0, "in {}:\n{config}\n{}", path.display(), outcome.stderr);
     }
+}
+
+#[test]
+fn every_config_file_and_every_toml_block_passes_check() {
+    let configs = shipped_configs();
+    assert!(configs.len() > KINDS.len());
+    assert_all_pass_check(configs);
+}
+
+#[test]
+fn the_frozen_configs_of_format_1_pass_check() {
+    let configs = config_files("tests/compatibility/format-1/configs");
+    assert_eq!(configs.len(), 54);
+    assert_all_pass_check(configs);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod access_log;
 mod commands;
+mod compatibility;
 mod endpoints;
 mod metrics;
 mod pid_one;

@@ -10,14 +10,14 @@ use serde_json::Value;
 use super::tools::*;
 use crate::support::*;
 
-struct Tap {
+pub(super) struct Tap {
     child: Child,
     /// A socket, as a pipe has no timeout.
     out: BufReader<UnixStream>,
 }
 
 impl Tap {
-    fn start(daemon: &Daemon, words: &[&str]) -> Self {
+    pub(super) fn start(daemon: &Daemon, words: &[&str]) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(PATIENCE)).unwrap();
         let mut tap = command(daemon, &[&["tap"], words].concat());
@@ -32,7 +32,7 @@ impl Tap {
         self.out.by_ref().lines().next().unwrap().unwrap()
     }
 
-    fn event(&mut self) -> Value {
+    pub(super) fn event(&mut self) -> Value {
         serde_json::from_str(&self.line()).unwrap()
     }
 
