@@ -1,4 +1,4 @@
-# Three replicas that deal syslog messages over the pods of a headless Service named `collectors`.
+# Three replicas that balance syslog messages over the pods of a headless Service named `collectors`.
 # Push the image to your registry, and put its name below.
 apiVersion: v1
 kind: ConfigMap
