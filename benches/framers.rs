@@ -71,7 +71,7 @@ fn measure(codec: &dyn Codec, payload: &[u8]) -> [f64; 2] {
         count * payload.len()
     });
     let mut decoder = Decoder::default();
-    let cutting = rate(|| {
+    let decoding = rate(|| {
         let mut frames = 0;
         for mut read in wire.chunks(READ) {
             let mut batch = Batch::new(1024);
@@ -82,7 +82,7 @@ fn measure(codec: &dyn Codec, payload: &[u8]) -> [f64; 2] {
         assert_eq!(frames, count);
         count * payload.len()
     });
-    [cutting, encoding]
+    [decoding, encoding]
 }
 
 fn median(mut rates: Vec<f64>) -> f64 {
@@ -100,7 +100,7 @@ fn main() {
         let title = format!("{len}-byte frames");
         println!(
             "\n{title:<22}{:>12}{:>8}{:>14}{:>8}",
-            "cut GB/s", "x line", "encode GB/s", "x line"
+            "decode GB/s", "x line", "encode GB/s", "x line"
         );
         for (index, (name, _)) in framers.iter().enumerate() {
             print!("{name:<22}");

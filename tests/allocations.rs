@@ -44,11 +44,11 @@ unsafe impl GlobalAlloc for Counting {
 
 const ECHO: &str = r#""echo""#;
 const FORWARD: &str = r#"{ type = "forward", to = "back" }"#;
-const DEAL: &str = r#"{ type = "forward", to = "back", per = "frame" }"#;
+const FORWARD_PER_FRAME: &str = r#"{ type = "forward", to = "back", per = "frame" }"#;
 const LINES: &[u8] = b"one line\nand another\r\nand a third\n";
 
 /// One listener, and the server of its upstream `back`.
-struct Rig {
+struct Fixture {
     event_loop: EventLoop,
     clients: Arc<ChannelGroup>,
     address: SocketAddr,
@@ -62,13 +62,13 @@ fn listening() -> TcpListener {
     socket
 }
 
-fn eager(socket: TcpStream) -> TcpStream {
+fn nonblocking(socket: TcpStream) -> TcpStream {
     socket.set_nonblocking(true).unwrap();
     socket.set_nodelay(true).unwrap();
     socket
 }
 
-impl Rig {
+impl Fixture {
     fn new(handlers: &str) -> Self {
         let (front, server) = (listening(), listening());
         let address = front.local_addr().unwrap();
@@ -84,10 +84,10 @@ impl Rig {
         let workers = EventLoopGroup::of(vec![event_loop.handle().clone()]);
         let pool = Pool::new("back", options, None, &Network::new(workers.clone()).unwrap());
         pool.configure(options, None);
-        let (pools, mut lasting) = (|_: &Target| pool.clone(), ReloadState::default());
-        let mut build = BuildContext::new(Transport::Stream, &mut lasting);
-        build.pools = Some(&pools);
-        let child = prepare_listener(&listener.pipeline, &mut build, false);
+        let (pools, mut reload_state) = (|_: &Target| pool.clone(), ReloadState::default());
+        let mut context = BuildContext::new(Transport::Stream, &mut reload_state);
+        context.pools = Some(&pools);
+        let child = prepare_listener(&listener.pipeline, &mut context, false);
         let clients = ChannelGroup::new("front", Arc::default());
         let profile = Profile::new(clients.clone(), &listener.socket, None);
         let bootstrap = ServerBootstrap::new(workers, profile, child);
@@ -107,26 +107,26 @@ impl Rig {
     }
 
     fn connect(&mut self) -> TcpStream {
-        eager(TcpStream::connect(self.address).unwrap())
+        nonblocking(TcpStream::connect(self.address).unwrap())
     }
 
     fn accept(&mut self) -> TcpStream {
-        eager(self.turn_until(|rig| rig.server.accept().ok()).0)
+        nonblocking(self.turn_until(|fixture| fixture.server.accept().ok()).0)
     }
 
     /// Sends one thing into `from`, and sees that the other comes out of `to`.
-    fn pass(&mut self, mut from: &TcpStream, mut sent: &[u8], mut to: &TcpStream, due: &[u8]) {
+    fn pass(&mut self, mut from: &TcpStream, mut sent: &[u8], mut to: &TcpStream, expected: &[u8]) {
         let mut length = 0;
-        self.turn_until(|rig| {
+        self.turn_until(|fixture| {
             sent = &sent[from.write(sent).unwrap_or(0)..];
-            length += to.read(&mut rig.received[length..]).unwrap_or(0);
-            (length >= due.len() && sent.is_empty()).then_some(())
+            length += to.read(&mut fixture.received[length..]).unwrap_or(0);
+            (length >= expected.len() && sent.is_empty()).then_some(())
         });
-        assert!(&self.received[..length] == due);
+        assert!(&self.received[..length] == expected);
     }
 
     #[track_caller]
-    fn assert_steady(&mut self, mut round: impl FnMut(&mut Self)) {
+    fn assert_no_allocations_once_warm(&mut self, mut round: impl FnMut(&mut Self)) {
         let cold = ALLOCATIONS.get();
         (0..50).for_each(|_| round(self));
         let warm = ALLOCATIONS.get();
@@ -139,64 +139,68 @@ impl Rig {
 #[test]
 fn an_echoed_message_allocates_nothing() {
     for handlers in [ECHO.into(), format!("'line', {ECHO}")] {
-        let mut rig = Rig::new(&handlers);
-        let client = rig.connect();
-        rig.assert_steady(|rig| rig.pass(&client, LINES, &client, LINES));
+        let mut fixture = Fixture::new(&handlers);
+        let client = fixture.connect();
+        fixture.assert_no_allocations_once_warm(|fixture| {
+            fixture.pass(&client, LINES, &client, LINES)
+        });
     }
 }
 
 #[test]
 fn a_frame_that_spans_two_reads_allocates_nothing() {
-    let mut rig = Rig::new(&format!("'line', {ECHO}"));
-    let client = rig.connect();
-    rig.assert_steady(|rig| {
-        rig.pass(&client, b"one\ntw", &client, b"one\n");
-        rig.pass(&client, b"o\n", &client, b"two\n");
+    let mut fixture = Fixture::new(&format!("'line', {ECHO}"));
+    let client = fixture.connect();
+    fixture.assert_no_allocations_once_warm(|fixture| {
+        fixture.pass(&client, b"one\ntw", &client, b"one\n");
+        fixture.pass(&client, b"o\n", &client, b"two\n");
     });
 }
 
 #[test]
 fn a_forwarded_message_and_its_reply_allocate_nothing() {
     for handlers in [FORWARD.into(), format!("'line', {FORWARD}")] {
-        let mut rig = Rig::new(&handlers);
-        let (client, server) = (rig.connect(), rig.accept());
-        rig.assert_steady(|rig| {
-            rig.pass(&client, LINES, &server, LINES);
-            rig.pass(&server, LINES, &client, LINES);
+        let mut fixture = Fixture::new(&handlers);
+        let (client, server) = (fixture.connect(), fixture.accept());
+        fixture.assert_no_allocations_once_warm(|fixture| {
+            fixture.pass(&client, LINES, &server, LINES);
+            fixture.pass(&server, LINES, &client, LINES);
         });
     }
 }
 
 #[test]
-fn a_dealt_frame_allocates_nothing() {
-    let mut rig = Rig::new(&format!("'line', {DEAL}"));
-    let (client, server) = (rig.connect(), rig.accept());
-    rig.assert_steady(|rig| rig.pass(&client, LINES, &server, LINES));
+fn a_frame_forwarded_per_frame_allocates_nothing() {
+    let mut fixture = Fixture::new(&format!("'line', {FORWARD_PER_FRAME}"));
+    let (client, server) = (fixture.connect(), fixture.accept());
+    fixture.assert_no_allocations_once_warm(|fixture| fixture.pass(&client, LINES, &server, LINES));
 }
 
 #[test]
 fn filtered_and_changed_frames_allocate_nothing() {
-    let mut rig = Rig::new(&format!(
+    let mut fixture = Fixture::new(&format!(
         "'line', {{ type = 'filter', drop = 'another' }}, {{ type = 'insert', text = '!' }},
          {{ type = 'filter', keep = '^.+!$' }}, {ECHO}"
     ));
-    let client = rig.connect();
-    rig.assert_steady(|rig| rig.pass(&client, LINES, &client, b"one line!\nand a third!\n"));
+    let client = fixture.connect();
+    fixture.assert_no_allocations_once_warm(|fixture| {
+        fixture.pass(&client, LINES, &client, b"one line!\nand a third!\n")
+    });
 }
 
 #[test]
 fn bulk_is_spliced_past_handlers_that_have_left_or_need_no_bytes() {
-    let mut rig = Rig::new(&format!(
+    let mut fixture = Fixture::new(&format!(
         "{{ type = 'proxy_protocol', trusted = '127.0.0.1' }}, {{ type = 'idle', all = '1h' }},
          {{ type = 'ip_filter', deny = '::1' }}, {{ type = 'limit', per_ip = 1 }}, 'logging',
          {{ type = 'route', routes = [{{ prefix = 'x', pipeline = [{FORWARD}] }}] }}"
     ));
-    let (client, bulk) = (rig.connect(), vec![b'x'; 256 << 10]);
+    let (client, bulk) = (fixture.connect(), vec![b'x'; 256 << 10]);
     (&client).write_all(b"PROXY UNKNOWN\r\nx").unwrap();
-    let server = rig.accept();
-    rig.pass(&client, b"y", &server, b"xy");
-    (0..20).for_each(|_| rig.pass(&client, &bulk, &server, &bulk));
-    assert!(rig.clients.counters().get(Stat::SplicedBytes) > 0);
+    let server = fixture.accept();
+    fixture.pass(&client, b"y", &server, b"xy");
+    (0..20).for_each(|_| fixture.pass(&client, &bulk, &server, &bulk));
+    assert!(fixture.clients.counters().get(Stat::SplicedBytes) > 0);
 }
 
 #[test]
@@ -204,22 +208,22 @@ fn an_idle_connection_holds_no_payload_memory() {
     const CLIENTS: usize = 64;
     let line = [&[b'x'; 100_000][..], b"\n"].concat();
     for last in [ECHO, FORWARD] {
-        let mut rig = Rig::new(&format!("'line', {last}"));
+        let mut fixture = Fixture::new(&format!("'line', {last}"));
         let mut sockets = Vec::with_capacity(4 * CLIENTS);
-        let mut add_clients = |rig: &mut Rig| {
+        let mut add_clients = |fixture: &mut Fixture| {
             for _ in 0..CLIENTS {
-                let client = rig.connect();
-                let far = if last == ECHO { client.try_clone().unwrap() } else { rig.accept() };
-                rig.pass(&client, &line, &far, &line);
-                rig.pass(&far, &line, &client, &line);
+                let client = fixture.connect();
+                let far = if last == ECHO { client.try_clone().unwrap() } else { fixture.accept() };
+                fixture.pass(&client, &line, &far, &line);
+                fixture.pass(&far, &line, &client, &line);
                 sockets.extend([client, far]);
             }
             LIVE_BYTES.get()
         };
-        let (before, after) = (add_clients(&mut rig), add_clients(&mut rig));
+        let (before, after) = (add_clients(&mut fixture), add_clients(&mut fixture));
         // The loop's pools are bounded, but may still have grown by a buffer or two.
         let each = (after - before) / CLIENTS as isize;
         assert!((1..8 << 10).contains(&each), "{each} bytes a connection");
-        assert!(rig.event_loop.channels().all(|(_, channel)| channel.held() == 0));
+        assert!(fixture.event_loop.channels().all(|(_, channel)| channel.held() == 0));
     }
 }

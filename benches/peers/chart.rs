@@ -44,8 +44,8 @@ fn panel(comparison: &Comparison, top: usize) -> String {
     for (index, outcome) in comparison.outcomes.iter().enumerate() {
         let baseline = top + (index + 1) * ROW;
         let (bar_top, middle) = (baseline - 12, baseline - 4);
-        let class = if outcome.entrant.server.kind == Kind::Pipewright { "own" } else { "peer" };
-        let (label, value) = (outcome.entrant.label(), report::quantity(outcome.median()));
+        let class = if outcome.candidate.server.kind == Kind::Pipewright { "own" } else { "peer" };
+        let (label, value) = (outcome.candidate.label(), report::quantity(outcome.median()));
         let width = length(outcome.median());
         let (lowest, highest) = outcome.range();
         let (from, to) = (BARS_LEFT + length(lowest), BARS_LEFT + length(highest));

@@ -2,9 +2,9 @@
 
 use clap::ValueEnum;
 
-use crate::measure::{Entrant, Outcome};
+use crate::measure::{Candidate, Outcome};
 use crate::report;
-use crate::scenario::{Dealing, Job, Threads};
+use crate::scenario::{FrameJob, Job, Threads};
 use crate::servers::{Kind, Server, Tuning};
 
 pub const HEADER: &str = "\
@@ -35,7 +35,7 @@ impl Workload {
             Self::Forward => Job::Forward { connections: 64 },
             Self::Bulk => Job::Bulk,
             Self::Churn => Job::Churn { listeners: 1 },
-            Self::Lines => Job::Frames(Dealing::LINES),
+            Self::Lines => Job::Frames(FrameJob::LINES),
             Self::Udp => Job::Udp,
             Self::Idle => Job::IdleMemory,
         }
@@ -54,11 +54,11 @@ impl Workload {
         Target { ratio, peers }
     }
 
-    pub fn entrants(self, servers: &[Server]) -> Vec<Entrant<'_>> {
+    pub fn candidates(self, servers: &[Server]) -> Vec<Candidate<'_>> {
         let job = self.job();
-        let mut entrants = Vec::new();
+        let mut candidates = Vec::new();
         for server in servers.iter().filter(|server| server.can_run(job, Threads::ONE_WORKER)) {
-            let entrant = |threads, case: &str| Entrant {
+            let candidate = |threads, case: &str| Candidate {
                 server,
                 job,
                 threads,
@@ -66,10 +66,11 @@ impl Workload {
                 case: case.to_owned(),
             };
             if self == Self::Churn && server.kind == Kind::Pipewright {
-                entrants.push(entrant(Threads::WORKER_ACCEPTS, "boss_threads = 0"));
-                entrants.push(entrant(Threads { boss: Some(1), workers: 1 }, "boss_threads = 1"));
+                candidates.push(candidate(Threads::WORKER_ACCEPTS, "boss_threads = 0"));
+                candidates
+                    .push(candidate(Threads { boss: Some(1), workers: 1 }, "boss_threads = 1"));
             } else {
-                entrants.push(entrant(Threads::ONE_WORKER, ""));
+                candidates.push(candidate(Threads::ONE_WORKER, ""));
             }
             let alternative = match (self, server.kind) {
                 (Self::Bulk, Kind::Nginx) => "default buffer",
@@ -77,12 +78,12 @@ impl Workload {
                 (Self::Lines, Kind::Netty) => "a write for each line",
                 _ => continue,
             };
-            entrants.push(Entrant {
+            candidates.push(Candidate {
                 tuning: Tuning::Alternative,
-                ..entrant(Threads::ONE_WORKER, alternative)
+                ..candidate(Threads::ONE_WORKER, alternative)
             });
         }
-        entrants
+        candidates
     }
 
     pub fn compare<'a>(self, name: &'a str, outcomes: Vec<Outcome<'a>>) -> Comparison<'a> {
@@ -109,7 +110,7 @@ impl Comparison<'_> {
         let mut rows = String::new();
         let mut heading = format!("**{}**, {}", self.name, self.unit());
         for outcome in &self.outcomes {
-            let (label, cells) = (outcome.entrant.label(), report::cells(outcome));
+            let (label, cells) = (outcome.candidate.label(), report::cells(outcome));
             let verdict = self.verdict(outcome).unwrap_or_default().join(" | ");
             rows +=
                 &format!("| {} | {label} | {cells} | {verdict} |\n", std::mem::take(&mut heading));
@@ -119,13 +120,13 @@ impl Comparison<'_> {
 
     /// The cells "Ratio", "Target" and "Result" of one of pipewright's rows, or of a peer's alternative setup.
     fn verdict(&self, outcome: &Outcome) -> Option<[String; 3]> {
-        if outcome.entrant.tuning == Tuning::Alternative {
+        if outcome.candidate.tuning == Tuning::Alternative {
             let own =
-                self.outcomes.iter().find(|own| own.entrant.server.kind == Kind::Pipewright)?;
+                self.outcomes.iter().find(|own| own.candidate.server.kind == Kind::Pipewright)?;
             let ratio = format!("pipewright is {:.2} × this", own.median() / outcome.median());
             return Some([ratio, String::new(), String::new()]);
         }
-        if outcome.entrant.server.kind != Kind::Pipewright {
+        if outcome.candidate.server.kind != Kind::Pipewright {
             return None;
         }
         let target = self.workload.target();
@@ -133,14 +134,14 @@ impl Comparison<'_> {
         let peers: Vec<_> = self
             .outcomes
             .iter()
-            .filter(|peer| target.peers.contains(&peer.entrant.server.kind))
+            .filter(|peer| target.peers.contains(&peer.candidate.server.kind))
             .collect();
         let best =
             peers.iter().max_by(|a, b| (sign * a.median()).total_cmp(&(sign * b.median())))?;
         let ratio = outcome.median() / best.median();
-        let against = format!("{ratio:.2} × {}", best.entrant.server.name);
+        let against = format!("{ratio:.2} × {}", best.candidate.server.name);
         // Churn's target is for a worker that accepts, as the peers' do.
-        if outcome.entrant.threads.boss == Some(1) {
+        if outcome.candidate.threads.boss == Some(1) {
             return Some([against, String::new(), String::new()]);
         }
         let result = if sign * ratio < sign * target.ratio {
@@ -166,7 +167,7 @@ pub fn latencies(comparisons: &[Comparison]) -> String {
     for outcome in &forward.outcomes {
         let p50 = time(outcome.median_of(|sample| sample.p50));
         let p99 = time(outcome.median_of(|sample| sample.p99));
-        table += &format!("| {} | {p50} | {p99} |\n", outcome.entrant.label());
+        table += &format!("| {} | {p50} | {p99} |\n", outcome.candidate.label());
     }
     table
 }

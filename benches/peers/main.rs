@@ -20,7 +20,7 @@ use clap::{Parser, ValueEnum};
 
 use comparison::Workload;
 use machine::Machine;
-use measure::{Entrant, Method};
+use measure::{Candidate, Method};
 use scaling::Study;
 use servers::{Kind, Server};
 
@@ -100,15 +100,15 @@ fn run(options: Options) -> Result<()> {
     let method = Method { machine: &machine, rounds: options.rounds.into(), turn: options.seconds };
 
     let workloads = chosen_or_all(&options.workloads);
-    let trials: Vec<(String, Vec<Entrant>)> = match &options.scaling {
+    let trials: Vec<(String, Vec<Candidate>)> = match &options.scaling {
         Some(studies) => {
             let case = options.case.as_deref().unwrap_or_default();
             let studies = chosen_or_all(studies).iter();
-            studies.map(|study| (name(study), study.entrants(&servers, case))).collect()
+            studies.map(|study| (name(study), study.candidates(&servers, case))).collect()
         }
-        None => workloads.iter().map(|load| (name(load), load.entrants(&servers))).collect(),
+        None => workloads.iter().map(|load| (name(load), load.candidates(&servers))).collect(),
     };
-    let first = trials.iter().find_map(|(_, entrants)| entrants.first());
+    let first = trials.iter().find_map(|(_, candidates)| candidates.first());
     let first = first.ok_or("none of the chosen servers can run the chosen loads")?;
     if let Some(duration) = options.hold {
         return method.hold(first, duration);
@@ -117,17 +117,17 @@ fn run(options: Options) -> Result<()> {
     println!("{}", report::setting(&method, &servers));
     if options.scaling.is_some() {
         println!("{}", scaling::HEADER);
-        for (name, entrants) in &trials {
-            print!("{}", scaling::rows(name, &method.measure(name, entrants)?));
+        for (name, candidates) in &trials {
+            print!("{}", scaling::rows(name, &method.measure(name, candidates)?));
         }
         return Ok(());
     }
 
     let mut comparisons = Vec::new();
     println!("{}", comparison::HEADER);
-    for (workload, (name, entrants)) in workloads.iter().zip(&trials) {
-        if !entrants.is_empty() {
-            let comparison = workload.compare(name, method.measure(name, entrants)?);
+    for (workload, (name, candidates)) in workloads.iter().zip(&trials) {
+        if !candidates.is_empty() {
+            let comparison = workload.compare(name, method.measure(name, candidates)?);
             print!("{}", comparison.rows());
             comparisons.push(comparison);
         }

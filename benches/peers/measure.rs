@@ -18,7 +18,7 @@ const SETTLE: Duration = Duration::from_millis(200);
 const IDLE_CONNECTIONS: usize = 8_000;
 
 /// One server doing one job: a row of the report.
-pub struct Entrant<'a> {
+pub struct Candidate<'a> {
     pub server: &'a Server,
     pub job: Job,
     pub threads: Threads,
@@ -27,7 +27,7 @@ pub struct Entrant<'a> {
     pub case: String,
 }
 
-impl Entrant<'_> {
+impl Candidate<'_> {
     pub fn label(&self) -> String {
         match self.case.as_str() {
             "" => self.server.name.clone(),
@@ -54,7 +54,7 @@ pub struct Sample {
 }
 
 pub struct Outcome<'a> {
-    pub entrant: &'a Entrant<'a>,
+    pub candidate: &'a Candidate<'a>,
     samples: Vec<Sample>,
 }
 
@@ -88,17 +88,18 @@ pub struct Method<'a> {
 }
 
 impl Method<'_> {
-    pub fn measure<'a>(&self, name: &str, entrants: &'a [Entrant]) -> Result<Vec<Outcome<'a>>> {
+    pub fn measure<'a>(&self, name: &str, candidates: &'a [Candidate]) -> Result<Vec<Outcome<'a>>> {
         let mut outcomes: Vec<_> =
-            entrants.iter().map(|entrant| Outcome { entrant, samples: Vec::new() }).collect();
-        let mut kept: Vec<Option<Session>> = entrants.iter().map(|_| None).collect();
+            candidates.iter().map(|candidate| Outcome { candidate, samples: Vec::new() }).collect();
+        let mut kept: Vec<Option<Session>> = candidates.iter().map(|_| None).collect();
         for round in 0..self.rounds {
             // Each round starts with another entrant, so that none always goes first.
-            for index in (0..entrants.len()).map(|place| (place + round) % entrants.len()) {
-                let entrant = &entrants[index];
-                let turn = format!("{name}, round {}: {}", round + 1, entrant.label());
+            for index in (0..candidates.len()).map(|position| (position + round) % candidates.len())
+            {
+                let candidate = &candidates[index];
+                let turn = format!("{name}, round {}: {}", round + 1, candidate.label());
                 show_progress(&turn);
-                let sample = self.take_turn(entrant, &mut kept[index]);
+                let sample = self.take_turn(candidate, &mut kept[index]);
                 show_progress("");
                 outcomes[index].samples.push(sample.map_err(|error| format!("{turn}: {error}"))?);
             }
@@ -106,23 +107,24 @@ impl Method<'_> {
         Ok(outcomes)
     }
 
-    fn take_turn(&self, entrant: &Entrant, kept: &mut Option<Session>) -> Result<Sample> {
-        let mut session = kept.take().map_or_else(|| Session::start(entrant, self.machine), Ok)?;
-        let sample = session.sample(entrant.job, self.turn);
+    fn take_turn(&self, candidate: &Candidate, kept: &mut Option<Session>) -> Result<Sample> {
+        let mut session =
+            kept.take().map_or_else(|| Session::start(candidate, self.machine), Ok)?;
+        let sample = session.sample(candidate.job, self.turn);
         let sample = session.process.explain(sample);
-        *kept = entrant.keeps_its_process().then_some(session);
+        *kept = candidate.keeps_its_process().then_some(session);
         sample
     }
 
     /// Keeps one entrant under load, with its pid alone on standard output.
-    pub fn hold(&self, entrant: &Entrant, duration: Duration) -> Result<()> {
-        let mut session = Session::start(entrant, self.machine)?;
-        eprintln!("holding {} for {duration:?}; its pid is", entrant.label());
+    pub fn hold(&self, candidate: &Candidate, duration: Duration) -> Result<()> {
+        let mut session = Session::start(candidate, self.machine)?;
+        eprintln!("holding {} for {duration:?}; its pid is", candidate.label());
         println!("{}", session.process.pid());
         let started = Instant::now();
-        let sample = session.sample(entrant.job, duration);
+        let sample = session.sample(candidate.job, duration);
         let sample = session.process.explain(sample)?;
-        eprintln!("{}", crate::report::figure(entrant.job, sample.figure));
+        eprintln!("{}", crate::report::figure(candidate.job, sample.figure));
         std::thread::sleep(duration.saturating_sub(started.elapsed()));
         Ok(())
     }
@@ -141,35 +143,35 @@ struct Session {
 }
 
 impl Session {
-    fn start(entrant: &Entrant, machine: &Machine) -> Result<Self> {
-        let addresses = Addresses::allocate(entrant.job)?;
+    fn start(candidate: &Candidate, machine: &Machine) -> Result<Self> {
+        let addresses = Addresses::allocate(candidate.job)?;
         // The backends listen first, for a server that dials them as it starts.
-        let load = load::prepare(entrant.job, &addresses)?;
+        let load = load::prepare(candidate.job, &addresses)?;
         let directory = tempfile::tempdir()?;
-        let command = entrant.server.command(
-            entrant.job,
-            entrant.threads,
-            entrant.tuning,
+        let command = candidate.server.command(
+            candidate.job,
+            candidate.threads,
+            candidate.tuning,
             &addresses,
             directory.path(),
         )?;
         let process =
-            Process::spawn(&command, directory, &machine.server_cpus(entrant.threads.workers))?;
+            Process::spawn(&command, directory, &machine.server_cpus(candidate.threads.workers))?;
         let mut session = Self { process, load };
-        let warm = session.warm_up(entrant, &addresses);
+        let warm = session.warm_up(candidate, &addresses);
         session.process.explain(warm)?;
         Ok(session)
     }
 
-    fn warm_up(&mut self, entrant: &Entrant, addresses: &Addresses) -> Result<()> {
+    fn warm_up(&mut self, candidate: &Candidate, addresses: &Addresses) -> Result<()> {
         for &address in &addresses.listeners {
-            match entrant.job {
+            match candidate.job {
                 Job::Udp => self.process.wait_for_udp(address)?,
                 _ => self.process.wait_for_tcp(address)?,
             }
         }
-        self.load.connect(load::clients(entrant.job))?;
-        let passes = if entrant.server.kind == Kind::Netty { JVM_WARM_UP_PASSES } else { 1 };
+        self.load.connect(load::clients(candidate.job))?;
+        let passes = if candidate.server.kind == Kind::Netty { JVM_WARM_UP_PASSES } else { 1 };
         (0..passes).try_for_each(|_| self.load.run(WARM_UP).map(drop))
     }
 

@@ -3,9 +3,9 @@
 use clap::ValueEnum;
 
 use crate::framing::Framing;
-use crate::measure::{Entrant, Outcome};
+use crate::measure::{Candidate, Outcome};
 use crate::report;
-use crate::scenario::{Dealing, Job, Threads};
+use crate::scenario::{FrameJob, Job, Threads};
 use crate::servers::{Kind, Server, Tuning};
 
 pub const HEADER: &str = "\
@@ -53,7 +53,7 @@ fn reframed(input: Framing, output: Framing) -> Case {
     } else {
         format!("{} to {}", input.name(), output.name())
     };
-    case(name, Job::Frames(Dealing { input, output, ..Dealing::LINES }))
+    case(name, Job::Frames(FrameJob { input, output, ..FrameJob::LINES }))
 }
 
 impl Study {
@@ -67,8 +67,8 @@ impl Study {
             Self::Servers => [(false, 3), (false, 30), (true, 3), (true, 30)]
                 .map(|(by_hash, backends)| {
                     let balance = if by_hash { "hash" } else { "round_robin" };
-                    let dealing = Dealing { backends, by_hash, ..Dealing::LINES };
-                    case(format!("{balance} to {backends} servers"), Job::Frames(dealing))
+                    let frames = FrameJob { backends, by_hash, ..FrameJob::LINES };
+                    case(format!("{balance} to {backends} servers"), Job::Frames(frames))
                 })
                 .into(),
             Self::Listeners => [10, 1_000]
@@ -78,10 +78,10 @@ impl Study {
                 .map(|routes| case(format!("{routes} routes"), Job::Routes { routes }))
                 .into(),
             Self::FrameSize => vec![
-                case("100 B lines", Job::Frames(Dealing::LINES)),
+                case("100 B lines", Job::Frames(FrameJob::LINES)),
                 case(
                     "1 MiB lines",
-                    Job::Frames(Dealing { payload_length: (1 << 20) - 1, ..Dealing::LINES }),
+                    Job::Frames(FrameJob { payload_length: (1 << 20) - 1, ..FrameJob::LINES }),
                 ),
             ],
             Self::Workers => [(1, "one worker"), (2, "two workers")]
@@ -105,12 +105,12 @@ impl Study {
 
     /// The cases whose name contains `filter`, for each server that can run them. Netty is left
     /// out: its processes outlive their turns, and their connections would exhaust the descriptors.
-    pub fn entrants<'a>(self, servers: &'a [Server], filter: &str) -> Vec<Entrant<'a>> {
-        let mut entrants = Vec::new();
+    pub fn candidates<'a>(self, servers: &'a [Server], filter: &str) -> Vec<Candidate<'a>> {
+        let mut candidates = Vec::new();
         for server in servers.iter().filter(|server| server.kind != Kind::Netty) {
             for Case { name, job, threads } in self.cases() {
                 if name.contains(filter) && server.can_run(job, threads) {
-                    entrants.push(Entrant {
+                    candidates.push(Candidate {
                         server,
                         job,
                         threads,
@@ -120,25 +120,27 @@ impl Study {
                 }
             }
         }
-        entrants
+        candidates
     }
 }
 
 /// Frames of different sizes and framings compare by the bytes that the clients sent.
 fn bytes_per_cpu_second(outcome: &Outcome) -> Option<f64> {
-    let Job::Frames(dealing) = outcome.entrant.job else { return None };
-    let (prefix, suffix) = dealing.input.envelope(dealing.payload_length);
-    Some(outcome.median() * (prefix.len() + dealing.payload_length + suffix.len()) as f64)
+    let Job::Frames(frames) = outcome.candidate.job else { return None };
+    let (prefix, suffix) = frames.input.envelope(frames.payload_length);
+    Some(outcome.median() * (prefix.len() + frames.payload_length + suffix.len()) as f64)
 }
 
 pub fn rows(study: &str, outcomes: &[Outcome]) -> String {
     let comparable = |outcome| bytes_per_cpu_second(outcome).unwrap_or(outcome.median());
     let mut rows = String::new();
-    for of_one_server in outcomes.chunk_by(|a, b| a.entrant.server.name == b.entrant.server.name) {
+    for of_one_server in
+        outcomes.chunk_by(|a, b| a.candidate.server.name == b.candidate.server.name)
+    {
         let first = &of_one_server[0];
-        let mut heading = format!("**{study}**, {}", report::unit(first.entrant.job));
+        let mut heading = format!("**{study}**, {}", report::unit(first.candidate.job));
         for outcome in of_one_server {
-            let (label, cells) = (outcome.entrant.label(), report::cells(outcome));
+            let (label, cells) = (outcome.candidate.label(), report::cells(outcome));
             let bytes = bytes_per_cpu_second(outcome).map(report::quantity).unwrap_or_default();
             // An idle server may use no CPU at all.
             let ratio =

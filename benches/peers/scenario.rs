@@ -23,7 +23,7 @@ pub enum Job {
     Routes {
         routes: usize,
     },
-    Frames(Dealing),
+    Frames(FrameJob),
     Udp,
     /// The memory that silent forwarded connections hold.
     IdleMemory,
@@ -35,7 +35,7 @@ pub enum Job {
 
 /// How frames come in, and how they are dealt out.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Dealing {
+pub struct FrameJob {
     pub input: Framing,
     pub output: Framing,
     pub payload_length: usize,
@@ -43,7 +43,7 @@ pub struct Dealing {
     pub by_hash: bool,
 }
 
-impl Dealing {
+impl FrameJob {
     /// Lines of 100 bytes with their LF, dealt in turn to two backends.
     pub const LINES: Self = Self {
         input: Framing::Line,
@@ -79,7 +79,7 @@ pub struct Addresses {
     pub sources: Vec<SocketAddr>,
     pub metrics: SocketAddr,
     /// Nothing listens here.
-    pub dead_end: SocketAddr,
+    pub closed_port: SocketAddr,
 }
 
 impl Addresses {
@@ -92,7 +92,7 @@ impl Addresses {
             Job::Echo => (1, 0),
             Job::Churn { listeners } => (listeners, CHURN_BACKENDS),
             Job::Routes { .. } => (1, CHURN_BACKENDS),
-            Job::Frames(dealing) => (1, dealing.backends),
+            Job::Frames(frames) => (1, frames.backends),
             _ => (1, 1),
         };
         let addresses = Self {
@@ -100,10 +100,12 @@ impl Addresses {
             backends: (0..backends).map(|index| at(10 + index, 22_997)).collect(),
             sources: (100..164).map(|host| at(host, 0)).collect(),
             metrics: at(1, 22_998),
-            dead_end: at(1, 22_999),
+            closed_port: at(1, 22_999),
         };
         // Another program's wildcard listener would otherwise receive the load.
-        for address in addresses.listeners.iter().chain([&addresses.metrics, &addresses.dead_end]) {
+        for address in
+            addresses.listeners.iter().chain([&addresses.metrics, &addresses.closed_port])
+        {
             TcpListener::bind(address)
                 .map_err(|error| format!("{address} is not free: {error}"))?;
         }

@@ -11,7 +11,7 @@ fn forwarder(name: &str, bind: &str, to: &str) -> String {
 }
 
 #[test]
-fn an_error_shows_its_place_its_line_and_the_near_match() {
+fn an_error_shows_its_position_its_line_and_the_near_match() {
     let outcome = check(listener("a", "':80'", r#"["lien", "echo"]"#));
     let expected = r#"error: unknown handler `lien`; did you mean `line`?
  --> test.toml:3:13
@@ -25,7 +25,7 @@ test.toml has 1 error
 }
 
 #[test]
-fn one_run_reports_every_error_and_none_that_only_follows() {
+fn one_run_reports_every_error_and_no_follow_on_error() {
     let config = "
         [runtime]
         §worker_thread = 2
@@ -46,7 +46,7 @@ fn one_run_reports_every_error_and_none_that_only_follows() {
 }
 
 #[test]
-fn a_flood_of_errors_is_cut_short() {
+fn a_long_list_of_errors_is_truncated() {
     let config: String = (0..5000).map(|n| format!("key{n} = 1\n")).collect();
     assert!(check(config).stderr.ends_with("test.toml has at least 100 errors\n"));
 }
@@ -198,7 +198,7 @@ fn addresses_that_only_look_alike() {
 }
 
 #[test]
-fn circles() {
+fn forwarding_loops() {
     for (bind, to) in [
         (":80", "127.0.0.9:80"),
         (":80", "[::1]:80"),
@@ -221,7 +221,7 @@ fn circles() {
 }
 
 #[test]
-fn paths_that_are_no_circles() {
+fn paths_that_are_not_loops() {
     assert_valid(&forwarder("a", "':80'", "'10.0.0.1:80'"));
     assert_valid(&forwarder("a", "'127.0.0.1:80'", "'127.0.0.2:80'"));
     let twice = "[{ type = 'mirror', to = 'local:b' }, { type = 'forward', to = 'local:b' }]";

@@ -48,7 +48,7 @@ fn check(config: impl AsRef<[u8]>) -> Outcome {
 }
 
 /// `test.toml:LINE:COLUMN` for each mark.
-fn marked_places(marked: &str) -> Vec<String> {
+fn marked_positions(marked: &str) -> Vec<String> {
     let place = |(at, _)| {
         let before = marked[..at].replace(MARK, "");
         let column = before.rsplit('\n').next().unwrap().chars().count() + 1;
@@ -63,7 +63,7 @@ fn assert_errors(marked: &str, reason: &str) {
     let Outcome { code, stdout, stderr } = check(marked.replace(MARK, ""));
     let places: Vec<_> =
         stderr.lines().filter_map(|line| line.trim().strip_prefix("--> ")).collect();
-    assert_eq!(places, marked_places(marked), "{marked}\n{stderr}");
+    assert_eq!(places, marked_positions(marked), "{marked}\n{stderr}");
     assert!(stderr.contains(reason), "no `{reason}` for\n{marked}\n{stderr}");
     assert_eq!((code, &*stdout), (78, ""), "{marked}");
 }
@@ -71,7 +71,7 @@ fn assert_errors(marked: &str, reason: &str) {
 #[track_caller]
 fn assert_warning(marked: &str, reason: &str) {
     let Outcome { code, stderr, .. } = check(marked.replace(MARK, ""));
-    let start = format!("warning: {}: ", marked_places(marked)[0]);
+    let start = format!("warning: {}: ", marked_positions(marked)[0]);
     assert!(stderr.starts_with(&start) && stderr.contains(reason), "{marked}\n{stderr}");
     assert_eq!((code, stderr.lines().count()), (0, 1), "{marked}\n{stderr}");
 }

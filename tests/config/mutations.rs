@@ -15,7 +15,7 @@ const VALUES: &[&str] = &[
     "'18446744073709551615s 999999999999ms'", "'999999999999999999999EiB'", "'udp://a:1'", "'local:a'",
     "'line'", "'route'", "'frame'", "[]", "[[]]", "{}", "[{}]", "{ hex = '' }", "{ type = 'echo' }",
 ];
-const DEBRIS: &[&str] = &[
+const SYNTAX_FRAGMENTS: &[&str] = &[
     "[", "]", "{", "}", "\"", "'''", "=", ",", ".", "\n", "\r", "\t", "#", "\\", "é", "\u{feff}",
     "\u{202e}",
 ];
@@ -25,7 +25,7 @@ fn mutate(text: &mut String, other: &str, values: &Regex, rng: &mut Rng) {
     let mut lines: Vec<_> = text.lines().collect();
     let line = rng.usize(..=lines.len());
     match rng.u8(..8) {
-        0 => text.insert_str(at, DEBRIS[rng.usize(..DEBRIS.len())]),
+        0 => text.insert_str(at, SYNTAX_FRAGMENTS[rng.usize(..SYNTAX_FRAGMENTS.len())]),
         1 => text.truncate(at),
         2 | 3 => {
             let borrowed = rng.choice(other.lines().collect::<Vec<_>>());
@@ -42,7 +42,7 @@ fn mutate(text: &mut String, other: &str, values: &Regex, rng: &mut Rng) {
 }
 
 #[test]
-fn mutated_configs_load_or_are_refused_with_a_place() {
+fn mutated_configs_load_or_are_refused_with_a_position() {
     let configs = shipped_configs();
     let values = Regex::new(r#""[^"\n]*"|\b[0-9]+\b|true|\{[^{}\n]*\}"#).unwrap();
     let mut rng = Rng::with_seed(1);

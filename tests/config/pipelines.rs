@@ -114,13 +114,13 @@ fn routes() {
 }
 
 /// `before` is the handlers in front of `forward`, and `mark` is in front of its `to`.
-fn feeding(before: &str, per: &str, mark: &str, upstream: &str) -> String {
+fn forwarding_to(before: &str, per: &str, mark: &str, upstream: &str) -> String {
     let pipeline = format!("[{before} {{ type = 'forward', to = {mark}'u', per = '{per}' }}]");
     format!("{}[upstream.u]\n{upstream}", listener("a", TCP, &pipeline))
 }
 
 #[test]
-fn upstreams_that_their_sender_cannot_feed() {
+fn upstreams_that_do_not_match_their_listener() {
     let frames = "needs `per = \"frame\"`";
     for (before, per, upstream, reason) in [
         ("", "connection", "pipeline = 'line'", "has a framer, and needs frames"),
@@ -132,14 +132,22 @@ fn upstreams_that_their_sender_cannot_feed() {
         ("'line',", "connection", "balance = 'hash'\nkey = { length = 4 }", frames),
         ("'line',", "connection", "balance = 'hash'\nunavailable = 'queue'", frames),
     ] {
-        assert_errors(&feeding(before, per, "§", &format!("servers = 'a:1'\n{upstream}")), reason);
+        assert_errors(
+            &forwarding_to(before, per, "§", &format!("servers = 'a:1'\n{upstream}")),
+            reason,
+        );
     }
     let packing = "servers = 'udp://a:1'\nmax_datagram = 1400\n";
-    assert_errors(&feeding("'line',", "connection", "§", packing), frames);
-    assert_errors(&feeding("'json',", "frame", "§", packing), "needs the `line` framer");
-    assert_valid(&feeding("'line',", "frame", "", packing));
-    assert_valid(&feeding("'json',", "frame", "", &format!("{packing}pipeline = 'line'")));
-    assert_valid(&feeding("'line',", "connection", "", "servers = 'udp://a:1'\npipeline = []"));
+    assert_errors(&forwarding_to("'line',", "connection", "§", packing), frames);
+    assert_errors(&forwarding_to("'json',", "frame", "§", packing), "needs the `line` framer");
+    assert_valid(&forwarding_to("'line',", "frame", "", packing));
+    assert_valid(&forwarding_to("'json',", "frame", "", &format!("{packing}pipeline = 'line'")));
+    assert_valid(&forwarding_to(
+        "'line',",
+        "connection",
+        "",
+        "servers = 'udp://a:1'\npipeline = []",
+    ));
     for handler in ["forward", "mirror"] {
         let pipeline = format!("[{{ type = '{handler}', to = 'a:1', per = §'frame' }}");
         let end = if handler == "mirror" { ", 'echo']" } else { "]" };
@@ -150,7 +158,12 @@ fn upstreams_that_their_sender_cannot_feed() {
 #[test]
 fn the_pipeline_of_an_upstream() {
     let with = |before, server, pipeline: &str| {
-        feeding(before, "connection", "", &format!("servers = '{server}'\npipeline = {pipeline}"))
+        forwarding_to(
+            before,
+            "connection",
+            "",
+            &format!("servers = '{server}'\npipeline = {pipeline}"),
+        )
     };
     assert_errors(&with("'line',", "a:1", "§'echo'"), "cannot be in an upstream's `pipeline`");
     assert_errors(&with("'line',", "a:1", "['line', §'json']"), "one framer at most");
@@ -161,5 +174,8 @@ fn the_pipeline_of_an_upstream() {
     );
     assert_warning(&with("'line',", "udp://a:1", "§'varint'"), "without this framing");
     let converting = "servers = 'a:1'\npipeline = 'line'";
-    assert_warning(&feeding(&format!("{ODD_LAYOUT},"), "connection", "§", converting), "replies");
+    assert_warning(
+        &forwarding_to(&format!("{ODD_LAYOUT},"), "connection", "§", converting),
+        "replies",
+    );
 }

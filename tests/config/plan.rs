@@ -33,7 +33,7 @@ fn settings_are_read() {
 }
 
 #[test]
-fn a_water_mark_that_is_not_set_makes_room_for_the_other() {
+fn a_water_mark_that_is_not_set_is_adjusted_to_the_other() {
     for (keys, low, high) in
         [("", 32, 64), ("high_water = '8KiB'", 4, 8), ("low_water = '100KiB'", 100, 200)]
     {

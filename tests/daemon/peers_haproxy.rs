@@ -4,7 +4,9 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::proxying::kit::{Program, connect_from, forward, listener, own_address, pool, proxy_v1};
+use crate::proxying::helpers::{
+    Program, connect_from, forward, listener, own_address, pool, proxy_v1,
+};
 use crate::support::{Daemon, Port, Server, echo, wait_until};
 
 fn haproxy(port: &Port, bind_options: &str, server: &str) -> Program {

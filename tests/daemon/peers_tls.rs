@@ -2,7 +2,7 @@
 
 use tempfile::TempDir;
 
-use crate::proxying::kit::{Program, listener, run};
+use crate::proxying::helpers::{Program, listener, run};
 use crate::support::{Daemon, Port};
 
 struct TlsServer {

@@ -4,7 +4,7 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::proxying::kit::{Program, forward, in_namespace, listener, listener_on, run};
+use crate::proxying::helpers::{Program, forward, in_namespace, listener, listener_on, run};
 use crate::support::{Daemon, MIB, Port, Server, random_bytes, wait_until};
 
 fn words(line: &str) -> Vec<&str> {

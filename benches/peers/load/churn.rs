@@ -95,13 +95,13 @@ impl Load for Churn {
         let mut work = Work::default();
         (0..self.clients.len()).try_for_each(|index| self.dial(index))?;
         while self.clients.iter().any(|client| client.stream.is_some()) {
-            let go_on = run.poll(&mut self.poll, true)?;
+            let keep_going = run.poll(&mut self.poll, true)?;
             for event in &run.events {
                 if backends::owns(event) {
                     self.backends.echo(event, self.poll.registry())?;
                 } else if self.clients[event.token().0].advance()? {
                     work.units += 1;
-                    if go_on {
+                    if keep_going {
                         self.dial(event.token().0)?;
                     }
                 }

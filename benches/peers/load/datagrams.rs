@@ -57,7 +57,7 @@ impl Load for Datagrams {
         }
         let mut in_flight = self.clients.len();
         while in_flight > 0 {
-            let go_on = run.poll(&mut self.poll, true)?;
+            let keep_going = run.poll(&mut self.poll, true)?;
             for event in &run.events {
                 if event.token() == BACKEND {
                     while let Some((length, sender)) =
@@ -73,7 +73,7 @@ impl Load for Datagrams {
                     return Err(format!("a reply was cut to {length} bytes").into());
                 }
                 work.units += 1;
-                if go_on {
+                if keep_going {
                     socket.send(exchange.next_message())?;
                 } else {
                     in_flight -= 1;

@@ -47,9 +47,9 @@ pub fn prepare(job: Job, addresses: &Addresses) -> Result<Box<dyn Load>> {
         Job::Routes { routes } => {
             Box::new(churn::Churn::new(addresses, message::client_hello(&route_name(routes)))?)
         }
-        Job::Bulk => Box::new(streams::Streams::new(addresses, patterns::Noise::new())?),
-        Job::Frames(dealing) => {
-            Box::new(streams::Streams::new(addresses, patterns::Frames::new(dealing))?)
+        Job::Bulk => Box::new(streams::Streams::new(addresses, patterns::RandomBytes::new())?),
+        Job::Frames(frames) => {
+            Box::new(streams::Streams::new(addresses, patterns::Frames::new(frames))?)
         }
         Job::Udp => Box::new(datagrams::Datagrams::new(addresses)?),
     })

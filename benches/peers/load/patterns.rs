@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::framing::Framing;
-use crate::scenario::Dealing;
+use crate::scenario::FrameJob;
 
 /// Large enough for efficient writes, and small enough to stay in the cache. It is prime, so that
 /// no lost or repeated buffer of a usual size leaves the stream in step.
@@ -10,7 +10,7 @@ const CYCLE_LENGTH: usize = 262_139;
 
 pub trait Pattern {
     /// Where one backend connection is in the pattern.
-    type Place: Default;
+    type Position: Default;
 
     /// The bytes that each sender repeats.
     fn cycle(&self) -> &[u8];
@@ -18,19 +18,19 @@ pub trait Pattern {
     /// How many bytes one cycle becomes at the backends.
     fn delivered_length(&self) -> u64;
 
-    fn check(&mut self, backend: usize, place: &mut Self::Place, bytes: &[u8]) -> Result<()>;
+    fn check(&mut self, backend: usize, position: &mut Self::Position, bytes: &[u8]) -> Result<()>;
 
     /// Checks that just this many cycles arrived since the last call, and returns their work.
-    fn settle(&mut self, cycles: u64) -> Result<u64>;
+    fn verify_totals(&mut self, cycles: u64) -> Result<u64>;
 }
 
 /// Random bytes, which must arrive in order.
-pub struct Noise {
+pub struct RandomBytes {
     cycle: Vec<u8>,
     received: u64,
 }
 
-impl Noise {
+impl RandomBytes {
     pub fn new() -> Self {
         let mut cycle = vec![0; CYCLE_LENGTH];
         fastrand::Rng::with_seed(1).fill(&mut cycle);
@@ -38,8 +38,8 @@ impl Noise {
     }
 }
 
-impl Pattern for Noise {
-    type Place = usize;
+impl Pattern for RandomBytes {
+    type Position = usize;
 
     fn cycle(&self) -> &[u8] {
         &self.cycle
@@ -62,7 +62,7 @@ impl Pattern for Noise {
         Ok(())
     }
 
-    fn settle(&mut self, cycles: u64) -> Result<u64> {
+    fn verify_totals(&mut self, cycles: u64) -> Result<u64> {
         let (sent, received) =
             (cycles * self.delivered_length(), std::mem::take(&mut self.received));
         if received != sent {
@@ -89,9 +89,9 @@ const NUMBER_OFFSET: usize = 3;
 const NUMBER_LENGTH: usize = 4;
 
 impl Frames {
-    pub fn new(dealing: Dealing) -> Self {
-        let length = dealing.payload_length;
-        let as_json = dealing.input == Framing::Json || dealing.output == Framing::Json;
+    pub fn new(frames: FrameJob) -> Self {
+        let length = frames.payload_length;
+        let as_json = frames.input == Framing::Json || frames.output == Framing::Json;
         let count = (CYCLE_LENGTH / length).max(1);
         let payloads: Vec<_> = (0..count).map(|number| payload(number, length, as_json)).collect();
         let frame_all = |framing: Framing| {
@@ -101,14 +101,14 @@ impl Frames {
                 .flat_map(|payload| [&prefix, payload, suffix].concat())
                 .collect::<Vec<_>>()
         };
-        let delivered = frame_all(dealing.output);
+        let delivered = frame_all(frames.output);
         Self {
-            cycle: frame_all(dealing.input),
+            cycle: frame_all(frames.input),
             frame_length: delivered.len() / count,
             delivered,
-            number_offset: dealing.output.envelope(length).0.len() + NUMBER_OFFSET,
+            number_offset: frames.output.envelope(length).0.len() + NUMBER_OFFSET,
             arrivals_by_number: vec![0; count],
-            arrivals_by_backend: vec![0; dealing.backends.into()],
+            arrivals_by_backend: vec![0; frames.backends.into()],
         }
     }
 
@@ -146,7 +146,7 @@ fn payload(number: usize, length: usize, as_json: bool) -> Vec<u8> {
 
 impl Pattern for Frames {
     /// The start of a frame whose end has not arrived.
-    type Place = Vec<u8>;
+    type Position = Vec<u8>;
 
     fn cycle(&self) -> &[u8] {
         &self.cycle
@@ -173,7 +173,7 @@ impl Pattern for Frames {
         Ok(())
     }
 
-    fn settle(&mut self, cycles: u64) -> Result<u64> {
+    fn verify_totals(&mut self, cycles: u64) -> Result<u64> {
         if let Some(arrivals) = self.arrivals_by_number.iter().find(|&&arrivals| arrivals != cycles)
         {
             return Err(

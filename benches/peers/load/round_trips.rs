@@ -50,7 +50,7 @@ impl RoundTrips {
         self.clients[first..].iter_mut().try_for_each(|client| client.send(Instant::now()))?;
         let mut in_flight = self.clients.len() - first;
         while in_flight > 0 {
-            let go_on = run.poll(&mut self.poll, true)?;
+            let keep_going = run.poll(&mut self.poll, true)?;
             for event in &run.events {
                 if backends::owns(event) {
                     self.backends.echo(event, self.poll.registry())?;
@@ -65,7 +65,7 @@ impl RoundTrips {
                 if work.latencies.len() < MOST_LATENCIES {
                     work.latencies.push(now - client.sent_at);
                 }
-                if go_on {
+                if keep_going {
                     client.send(now)?;
                 } else {
                     in_flight -= 1;

@@ -15,7 +15,7 @@ use crate::scenario::Addresses;
 pub struct Streams<P: Pattern> {
     poll: Poll,
     server: SocketAddr,
-    backends: Backends<P::Place>,
+    backends: Backends<P::Position>,
     senders: Vec<Sender>,
     pattern: P,
 }
@@ -29,8 +29,8 @@ struct Sender {
 
 impl Sender {
     /// Once the time is up, a sender only finishes its cycle.
-    fn can_write(&self, go_on: bool) -> bool {
-        self.writable && (go_on || self.offset > 0)
+    fn can_write(&self, keep_going: bool) -> bool {
+        self.writable && (keep_going || self.offset > 0)
     }
 }
 
@@ -42,10 +42,10 @@ impl<P: Pattern> Streams<P> {
     }
 
     /// Gives each sender one write, and returns how many cycles that began.
-    fn write(&mut self, go_on: bool) -> Result<u64> {
+    fn write(&mut self, keep_going: bool) -> Result<u64> {
         let cycle = self.pattern.cycle();
         let mut begun = 0;
-        for sender in self.senders.iter_mut().filter(|sender| sender.can_write(go_on)) {
+        for sender in self.senders.iter_mut().filter(|sender| sender.can_write(keep_going)) {
             match if_ready(sender.stream.write(&cycle[sender.offset..]))? {
                 Some(length) => {
                     begun += u64::from(sender.offset == 0);
@@ -70,11 +70,11 @@ impl<P: Pattern> Load for Streams<P> {
 
     fn run(&mut self, duration: Duration) -> Result<Work> {
         let mut run = Run::start(duration);
-        let (mut cycles, mut received, mut go_on) = (0, 0, true);
-        while go_on || received < cycles * self.pattern.delivered_length() {
-            cycles += self.write(go_on)?;
-            let may_sleep = !self.senders.iter().any(|sender| sender.can_write(go_on));
-            go_on = run.poll(&mut self.poll, may_sleep)?;
+        let (mut cycles, mut received, mut keep_going) = (0, 0, true);
+        while keep_going || received < cycles * self.pattern.delivered_length() {
+            cycles += self.write(keep_going)?;
+            let may_sleep = !self.senders.iter().any(|sender| sender.can_write(keep_going));
+            keep_going = run.poll(&mut self.poll, may_sleep)?;
             for event in &run.events {
                 if backends::owns(event) {
                     self.backends.serve(event, self.poll.registry(), |connection, bytes| {
@@ -86,6 +86,6 @@ impl<P: Pattern> Load for Streams<P> {
                 }
             }
         }
-        Ok(Work { units: self.pattern.settle(cycles)?, ..Work::default() })
+        Ok(Work { units: self.pattern.verify_totals(cycles)?, ..Work::default() })
     }
 }

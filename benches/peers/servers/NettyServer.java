@@ -79,11 +79,11 @@ public final class NettyServer {
                 break;
             case "lines":
             case "gathered-lines":
-                Dealer dealer = new Dealer(mode.equals("gathered-lines"));
+                LineBalancer balancer = new LineBalancer(mode.equals("gathered-lines"));
                 for (InetSocketAddress backend : backends) {
-                    dealer.add(dialler.clone().handler(dealer.backpressure()).connect(backend).sync().channel());
+                    balancer.add(dialler.clone().handler(balancer.backpressure()).connect(backend).sync().channel());
                 }
-                onAccept(client -> client.pipeline().addLast(new LineBasedFrameDecoder(1024 * KIB, false, true), dealer));
+                onAccept(client -> client.pipeline().addLast(new LineBasedFrameDecoder(1024 * KIB, false, true), balancer));
                 break;
             default:
                 acceptor.childOption(ChannelOption.AUTO_READ, false);
@@ -152,11 +152,11 @@ public final class NettyServer {
     }
 
     /**
-     * Deals lines in turn over standing connections. It can gather each backend's lines in one
+     * Sends lines round robin over persistent connections. It can gather each backend's lines in one
      * buffer, which costs less than the usual write for each line. Either way, it flushes once a read.
      */
     @ChannelHandler.Sharable
-    private static final class Dealer extends ChannelInboundHandlerAdapter {
+    private static final class LineBalancer extends ChannelInboundHandlerAdapter {
         private static final int BATCH = 256 * KIB;
 
         private static final class Backend {
@@ -176,7 +176,7 @@ public final class NettyServer {
         private final boolean gathers;
         private int next;
 
-        Dealer(boolean gathers) {
+        LineBalancer(boolean gathers) {
             this.gathers = gathers;
         }
 

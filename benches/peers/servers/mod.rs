@@ -11,7 +11,7 @@ use std::process::Command;
 use clap::ValueEnum;
 
 use crate::Result;
-use crate::scenario::{Addresses, Dealing, Job, Threads};
+use crate::scenario::{Addresses, FrameJob, Job, Threads};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kind {
@@ -42,12 +42,14 @@ impl Server {
         for kind in Kind::value_variants().iter().filter(|kind| kinds.contains(kind)) {
             match kind {
                 Kind::Pipewright => servers.extend(pipewright::find(binaries)?),
-                Kind::Haproxy => servers.push(or_advise(haproxy::find(), "haproxy")?),
+                Kind::Haproxy => servers.push(or_install_hint(haproxy::find(), "haproxy")?),
                 Kind::Nginx => {
-                    servers.push(or_advise(nginx::find(), "nginx-light libnginx-mod-stream")?)
+                    servers.push(or_install_hint(nginx::find(), "nginx-light libnginx-mod-stream")?)
                 }
-                Kind::Netty => servers
-                    .push(or_advise(netty::build(scratch), "libnetty-java default-jdk-headless")?),
+                Kind::Netty => servers.push(or_install_hint(
+                    netty::build(scratch),
+                    "libnetty-java default-jdk-headless",
+                )?),
             }
         }
         Ok(servers)
@@ -65,7 +67,7 @@ impl Server {
                 | Job::IdleMemory
                 | Job::IdleCpu { .. },
             ) => true,
-            (Kind::Netty, Job::Echo | Job::Frames(Dealing::LINES)) => true,
+            (Kind::Netty, Job::Echo | Job::Frames(FrameJob::LINES)) => true,
             (Kind::Nginx, Job::Udp) => true,
             _ => false,
         }
@@ -96,7 +98,7 @@ impl Server {
     }
 }
 
-fn or_advise(found: Result<Server>, packages: &str) -> Result<Server> {
+fn or_install_hint(found: Result<Server>, packages: &str) -> Result<Server> {
     found.map_err(|error| {
         format!("{error}\nInstall the peer with `apt-get install {packages}`, or leave it out with --servers.").into()
     })

@@ -55,13 +55,13 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
     };
     match job {
         Job::Echo => r#""echo""#.to_owned(),
-        Job::Frames(dealing) => {
-            let framer = framer(dealing.input, dealing.payload_length);
+        Job::Frames(frames) => {
+            let framer = framer(frames.input, frames.payload_length);
             format!(r#"{framer}, {{ type = "forward", {to}, per = "frame" }}"#)
         }
         Job::Routes { routes } => {
             // A wrong match fails the run, since only the last route leads anywhere.
-            let nowhere = format!(r#"to = "{}""#, addresses.dead_end);
+            let nowhere = format!(r#"to = "{}""#, addresses.closed_port);
             let route = |index| {
                 let to = if index == routes { &to } else { &nowhere };
                 format!("  {{ sni = \"{}\", {to} }},\n", route_name(index))
@@ -78,12 +78,12 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
 fn upstream(job: Job, addresses: &Addresses) -> String {
     let servers: Vec<_> = addresses.backends.iter().map(ToString::to_string).collect();
     let mut table = format!("\n[upstream.backends]\nservers = {servers:?}\n");
-    if let Job::Frames(dealing) = job {
-        if dealing.by_hash {
+    if let Job::Frames(frames) = job {
+        if frames.by_hash {
             table += "balance = \"hash\"\nkey = { until = \":\" }\n";
         }
-        if dealing.output != dealing.input {
-            table += &format!("pipeline = [{}]\n", framer(dealing.output, dealing.payload_length));
+        if frames.output != frames.input {
+            table += &format!("pipeline = [{}]\n", framer(frames.output, frames.payload_length));
         }
     }
     table

@@ -1,13 +1,14 @@
 //! Corrupt, oversize and unfinished frames cost their own connection, and are reported.
 
 use super::collector::Collector;
-use super::{dealing, list};
+use super::{list, per_frame_config};
 use crate::support::{Daemon, MIB, Stream, connect, count, wait_until};
 
 /// Deals what `framer` cuts, as lines.
-fn cutting(framer: &str) -> (Daemon, Collector) {
+fn start_with_framer(framer: &str) -> (Daemon, Collector) {
     let collector = Collector::start();
-    let config = dealing(&list([&collector]), "pipeline = 'line'").replace("\"line\"", framer);
+    let config =
+        per_frame_config(&list([&collector]), "pipeline = 'line'").replace("\"line\"", framer);
     (Daemon::start(&config.replace("worker_threads = 2", "worker_threads = 1")), collector)
 }
 
@@ -26,7 +27,8 @@ fn a_corrupt_frame_is_reported_with_peer_offset_and_reason() {
         ("type = 'delimiter', start = '<', delimiters = '>'", b"<[1]>", b"stray>"),
     ];
     for (framer, good, bad) in cases {
-        let (daemon, collector) = cutting(&format!("{{ {framer}, on_oversize = 'skip' }}"));
+        let (daemon, collector) =
+            start_with_framer(&format!("{{ {framer}, on_oversize = 'skip' }}"));
         let (bystander, client) = (daemon.connect("in"), daemon.connect("in"));
         let (begun, rest) = good.split_at(2);
         bystander.put(begun);
@@ -57,7 +59,8 @@ fn a_declared_length_allocates_nothing() {
         ("syslog", b"1073741823 body"),
     ];
     for (framer, header) in cases {
-        let (daemon, _collector) = cutting(&format!("{{ type = '{framer}', max_frame = '1GiB' }}"));
+        let (daemon, _collector) =
+            start_with_framer(&format!("{{ type = '{framer}', max_frame = '1GiB' }}"));
         let (address, baseline) = (daemon.address("in"), data_segment(&daemon));
         let clients = [(); 50].map(|()| connect(&address));
         clients.iter().for_each(|client| client.put(header));
@@ -77,7 +80,7 @@ fn a_length_past_the_limit_is_refused_before_its_body_comes() {
         ("'syslog'", b"9999999999999999999 "),
     ];
     for (framer, header) in cases {
-        let (daemon, _collector) = cutting(framer);
+        let (daemon, _collector) = start_with_framer(framer);
         let client = daemon.connect("in");
         client.put(header);
         assert_eq!(client.rest(), b"");
@@ -88,7 +91,7 @@ fn a_length_past_the_limit_is_refused_before_its_body_comes() {
 #[test]
 fn skipping_resumes_exactly_after_the_frame_and_does_not_hold_it() {
     let (daemon, collector) =
-        cutting("{ type = 'length_field', max_frame = 4, on_oversize = 'skip' }");
+        start_with_framer("{ type = 'length_field', max_frame = 4, on_oversize = 'skip' }");
     let (client, baseline) = (daemon.connect("in"), daemon.rss());
     client.put(b"\0\0\0\x04full\x02\0\0\0");
     client.put(b"\0\0\0\x04fake".repeat(4 * MIB));
@@ -100,7 +103,7 @@ fn skipping_resumes_exactly_after_the_frame_and_does_not_hold_it() {
 
 #[test]
 fn an_unfinished_frame_is_never_passed_on_however_its_connection_ends() {
-    let (daemon, collector) = cutting("{ type = 'line', frame_timeout = '500ms' }");
+    let (daemon, collector) = start_with_framer("{ type = 'line', frame_timeout = '500ms' }");
     let endings: [fn(Stream); 3] = [drop, Stream::reset, |client| drop(client.drain())];
     for (done, end) in (1..).zip(endings) {
         let client = daemon.connect("in");

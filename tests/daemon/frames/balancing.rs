@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at, numbers_in};
-use super::traffic::{all_written, offer, wait_until_paused};
-use super::{assert_share, deal_to, dealing, list};
+use super::traffic::{all_written, send_in_background, wait_until_paused};
+use super::{assert_share, list, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, connect, connect_with, wait_until};
 
 const BY_NUMBER: &str = "balance = 'hash'\nkey = { until = ':' }";
@@ -14,7 +14,7 @@ const BY_NUMBER: &str = "balance = 'hash'\nkey = { until = ':' }";
 #[test]
 fn one_senders_million_lines_split_evenly_and_in_order() {
     const LINES: usize = 1_000_000;
-    let (daemon, collectors) = deal_to::<3>("");
+    let (daemon, collectors) = start_with_collectors::<3>("");
     daemon.connect("in").put(numbered(0..LINES));
     wait_for_lines(&collectors, LINES);
     let status = all_written(&daemon, LINES);
@@ -31,9 +31,9 @@ fn one_senders_million_lines_split_evenly_and_in_order() {
 }
 
 #[test]
-fn frames_of_many_senders_are_never_mixed_and_share_standing_connections() {
+fn frames_of_many_senders_are_never_mixed_and_share_persistent_connections() {
     const EACH: usize = 2000;
-    let (daemon, collectors) = deal_to::<2>("");
+    let (daemon, collectors) = start_with_collectors::<2>("");
     let address = daemon.address("in");
     let senders: Vec<_> = (0..20)
         .map(|sender| (connect(&address), numbered(sender * EACH..(sender + 1) * EACH)))
@@ -66,7 +66,7 @@ fn shares_follow_the_weights() {
             "[{{ address = '{a}', name = 'a' }}, {{ address = '{b}', name = 'b', weight = 2 }},
               {{ address = '{c}', name = 'c', weight = 5 }}]"
         );
-        let daemon = Daemon::start(&dealing(&servers, settings));
+        let daemon = Daemon::start(&per_frame_config(&servers, settings));
         let client = daemon.connect("in");
         // In bursts that no server falls behind on.
         for burst in 0..8 {
@@ -80,11 +80,11 @@ fn shares_follow_the_weights() {
 }
 
 #[test]
-fn a_frozen_server_is_passed_over_and_loses_nothing() {
+fn a_frozen_server_is_skipped_and_loses_nothing() {
     const LINES: usize = 150_000;
     for balance in ["round_robin", "least_connections"] {
         let (daemon, collectors) =
-            deal_to::<2>(&format!("balance = '{balance}'\nqueue = '256KiB'"));
+            start_with_collectors::<2>(&format!("balance = '{balance}'\nqueue = '256KiB'"));
         collectors[0].freeze();
         daemon.connect("in").put(numbered(0..LINES));
         wait_until("the other server to take most", || collectors[1].line_count() > LINES * 3 / 4);
@@ -97,9 +97,9 @@ fn a_frozen_server_is_passed_over_and_loses_nothing() {
 #[test]
 fn all_gives_every_server_every_frame_and_waits_for_a_slow_one() {
     const LINES: usize = 100_000;
-    let (daemon, collectors) = deal_to::<3>("balance = 'all'\nqueue = '128KiB'");
+    let (daemon, collectors) = start_with_collectors::<3>("balance = 'all'\nqueue = '128KiB'");
     collectors[1].freeze();
-    let sender = offer(daemon.connect("in"), numbered(0..LINES));
+    let sender = send_in_background(daemon.connect("in"), numbered(0..LINES));
     wait_until_paused(&daemon, 1);
     assert!(collectors[0].line_count() < LINES / 2);
     collectors[1].thaw();
@@ -134,7 +134,7 @@ fn every_kind_of_payload_key_keeps_a_key_on_one_server_and_they_agree() {
     ];
     let found = layouts.map(|(key, layout)| {
         let collectors = Collector::several::<3>();
-        let daemon = Daemon::start(&dealing(
+        let daemon = Daemon::start(&per_frame_config(
             &named(&collectors, 0..3),
             &format!("balance = 'hash'\nkey = {key}"),
         ));
@@ -152,7 +152,7 @@ fn every_kind_of_payload_key_keeps_a_key_on_one_server_and_they_agree() {
 #[test]
 fn hashing_by_client_keeps_each_address_on_one_server() {
     let collectors = Collector::several::<3>();
-    let daemon = Daemon::start(&dealing(&named(&collectors, 0..3), "balance = 'hash'"));
+    let daemon = Daemon::start(&per_frame_config(&named(&collectors, 0..3), "balance = 'hash'"));
     let address = daemon.address("in");
     for host in (1..=30).flat_map(|host| [host; 3]) {
         let source = SocketAddr::from(([127, 0, 0, host], 0));
@@ -174,7 +174,8 @@ pub fn named(collectors: &[Collector], order: impl IntoIterator<Item = usize>) -
 fn two_daemons_agree_on_every_key_whatever_the_order_of_servers() {
     let collectors = Collector::several::<4>();
     for order in [[0, 1, 2, 3], [2, 0, 3, 1]] {
-        let mut daemon = Daemon::start(&dealing(&list(order.map(|n| &collectors[n])), BY_NUMBER));
+        let mut daemon =
+            Daemon::start(&per_frame_config(&list(order.map(|n| &collectors[n])), BY_NUMBER));
         daemon.connect("in").put(numbered(0..10_000));
         all_written(&daemon, 10_000);
         daemon.stop();
@@ -192,7 +193,7 @@ fn a_fifth_server_takes_about_a_fifth_and_no_other_key_moves() {
     const KEYS: usize = 10_000;
     let [before, after] = [4, 5].map(|servers| {
         let collectors = Collector::several::<5>();
-        let daemon = Daemon::start(&dealing(&named(&collectors, 0..servers), BY_NUMBER));
+        let daemon = Daemon::start(&per_frame_config(&named(&collectors, 0..servers), BY_NUMBER));
         daemon.connect("in").put(numbered(0..KEYS));
         wait_for_lines(&collectors, KEYS);
         collectors.each_ref().map(|collector| BTreeSet::from_iter(numbers_at([collector])))

@@ -1,8 +1,8 @@
 //! Framing on real sockets: inherited, converted, filtered and added to.
 
 use super::collector::Collector;
-use super::traffic::{next_datagram, settled, udp_socket};
-use super::{deal_to, dealing, list};
+use super::traffic::{next_datagram, udp_socket, wait_until_drained};
+use super::{list, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, Server, Stream, connect, count, wait_until};
 
 /// Each framer, with what it writes before and after the payload `{"a":1}`.
@@ -122,34 +122,34 @@ fn a_split_prefix_or_terminator_converts_to_the_same_frames() {
 
 #[test]
 fn an_explicit_framer_always_encodes_again() {
-    let (daemon, [collector]) = deal_to("pipeline = 'line'");
+    let (daemon, [collector]) = start_with_collectors("pipeline = 'line'");
     daemon.connect("in").put("crlf\r\nlf\n");
     collector.expect("crlf\nlf\n");
 }
 
 #[test]
-fn an_unfit_payload_is_dropped_and_per_frame_the_others_go_on() {
+fn an_unencodable_payload_is_dropped_and_per_frame_the_others_go_on() {
     let collector = Collector::start();
     let daemon = Daemon::start(&bridge("in", "'varint'", "frame", collector.address(), "'line'"));
     let client = daemon.connect("in");
     client.put("\x02ok\x03a\nb\x05after");
     collector.expect("ok\nafter\n");
-    assert_eq!(count(&settled(&daemon, "in", 3).frames_dropped, "unencodable"), 1);
+    assert_eq!(count(&wait_until_drained(&daemon, "in", 3).frames_dropped, "unencodable"), 1);
     daemon.wait_for_log(&["frame dropped", "length=3"]);
     client.put("\x05later");
     collector.expect("ok\nafter\nlater\n");
 }
 
 #[test]
-fn an_unfit_payload_in_either_direction_closes_a_connection_after_the_frames_before_it() {
-    const UNFIT: &str = "\x02ok\x03a\nb\x05after";
+fn an_unencodable_payload_in_either_direction_closes_a_connection_after_the_frames_before_it() {
+    const UNENCODABLE: &str = "\x02ok\x03a\nb\x05after";
     for (near, far) in [("'varint'", "'line'"), ("'line'", "'varint'")] {
         let server = Server::tcp();
         let daemon = Daemon::start(&bridge("in", near, "connection", server.address(), far));
         let (client, upstream) = (daemon.connect("in"), server.accept());
         let (sender, receiver) =
             if near == "'varint'" { (client, upstream) } else { (upstream, client) };
-        sender.put(UNFIT);
+        sender.put(UNENCODABLE);
         assert_eq!(receiver.rest(), b"ok\n");
         assert_eq!(sender.rest(), b"");
         daemon.wait_for_closed("in", "unencodable", 1);
@@ -187,9 +187,10 @@ fn frames_that_pass_a_filter_keep_their_framing() {
 }
 
 #[test]
-fn the_last_line_of_a_datagram_is_not_glued_to_the_next() {
+fn the_last_line_of_a_datagram_is_not_joined_to_the_next() {
     let collector = Collector::start();
-    let config = dealing(&list([&collector]), "").replace("\"127.0.0.1:0\"", "'udp://127.0.0.1:0'");
+    let config =
+        per_frame_config(&list([&collector]), "").replace("\"127.0.0.1:0\"", "'udp://127.0.0.1:0'");
     let daemon = Daemon::start(&config);
     let client = udp_socket();
     for datagram in ["a\r\nb", "c", "d\n"] {
@@ -207,11 +208,11 @@ fn toward_udp_a_frame_is_a_datagram_unless_lines_are_packed() {
     ] {
         let server = udp_socket();
         let address = format!("'udp://{}'", server.local_addr().unwrap());
-        let daemon = Daemon::start(&dealing(&address, settings));
+        let daemon = Daemon::start(&per_frame_config(&address, settings));
         daemon.connect("in").put(format!("one\ntwo\n\n0123456789\n{too_long}\nthree\n"));
         for expected in datagrams {
             assert_eq!(next_datagram(&server), expected.as_bytes());
         }
-        assert_eq!(count(&settled(&daemon, "out", 6).frames_dropped, "unencodable"), 1);
+        assert_eq!(count(&wait_until_drained(&daemon, "out", 6).frames_dropped, "unencodable"), 1);
     }
 }

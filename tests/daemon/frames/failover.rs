@@ -5,15 +5,16 @@ use pipewright::daemon::admin::report::ServerState::{Down, Up};
 use super::collector::{Collector, line_total, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at, numbers_in};
 use super::traffic::{
-    Load, all_written, offer, settled, wait_for_received, wait_for_state, wait_until_paused,
+    Load, all_written, send_in_background, wait_for_received, wait_for_state, wait_until_drained,
+    wait_until_paused,
 };
 use super::traffic::{next_datagram, udp_socket};
-use super::{assert_share, deal_to, dealing};
+use super::{assert_share, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, KIB, MIB, Server, count, wait_until};
 
 #[test]
-fn a_server_restarted_under_load_tears_nothing_and_regains_its_share() {
-    let (daemon, mut collectors) = deal_to::<3>("");
+fn a_server_restarted_under_load_truncates_no_frame_and_regains_its_share() {
+    let (daemon, mut collectors) = start_with_collectors::<3>("");
     let load = Load::start(daemon.connect("in"));
     wait_until("traffic", || collectors[1].line_count() > 2000);
     collectors[1].server.stop();
@@ -43,7 +44,7 @@ fn a_partly_written_frame_goes_whole_to_another_server() {
     let (stalled, other) = (Server::tcp(), Collector::start());
     stalled.socket().set_recv_buffer_size(64 * KIB).unwrap();
     let servers = format!("{:?}", [stalled.address(), other.address()]);
-    let daemon = Daemon::start(&dealing(&servers, ""));
+    let daemon = Daemon::start(&per_frame_config(&servers, ""));
     let (client, long) = (daemon.connect("in"), "x".repeat(MIB));
     client.put(format!("1\n2\n{long}\n4\n5\n"));
     let connection = stalled.accept();
@@ -59,9 +60,9 @@ fn a_partly_written_frame_goes_whole_to_another_server() {
 #[test]
 fn clients_wait_while_every_server_is_down_and_nothing_is_lost() {
     for settings in ["", "balance = 'least_connections'", "balance = 'hash'"] {
-        let (daemon, mut collectors) = deal_to::<2>(settings);
+        let (daemon, mut collectors) = start_with_collectors::<2>(settings);
         collectors.iter_mut().for_each(|collector| collector.server.stop());
-        let sender = offer(daemon.connect("in"), numbered(0..50_000));
+        let sender = send_in_background(daemon.connect("in"), numbered(0..50_000));
         (0..2).for_each(|server| wait_for_state(&daemon, server, Down));
         // This one has sent all that it has, and left.
         let late = numbered(50_000..50_010);
@@ -79,7 +80,8 @@ fn clients_wait_while_every_server_is_down_and_nothing_is_lost() {
 #[test]
 fn rehash_moves_only_the_keys_of_the_server_that_is_down_and_moves_them_back() {
     const KEYS: usize = 3000;
-    let (daemon, mut collectors) = deal_to::<3>("balance = 'hash'\nkey = { until = ':' }");
+    let (daemon, mut collectors) =
+        start_with_collectors::<3>("balance = 'hash'\nkey = { until = ':' }");
     let client = daemon.connect("in");
     let round = |collectors: &[Collector; 3]| {
         let (lengths, lines) =
@@ -98,7 +100,7 @@ fn rehash_moves_only_the_keys_of_the_server_that_is_down_and_moves_them_back() {
     }
     collectors[0].server.restart();
     wait_for_state(&daemon, 0, Up);
-    wait_until("the standing connection", || {
+    wait_until("the persistent connection", || {
         daemon.upstream("out").servers[0].connections_open == 1
     });
     assert!(round(&collectors) == healthy);
@@ -109,9 +111,9 @@ fn queue_keeps_the_keys_of_a_server_that_is_down_even_when_full() {
     const LINES: usize = 30_000;
     let settings =
         "balance = 'hash'\nkey = { until = ':' }\nunavailable = 'queue'\nqueue = '64KiB'";
-    let (daemon, mut collectors) = deal_to::<2>(settings);
+    let (daemon, mut collectors) = start_with_collectors::<2>(settings);
     collectors[0].server.stop();
-    let sender = offer(daemon.connect("in"), numbered(0..LINES));
+    let sender = send_in_background(daemon.connect("in"), numbered(0..LINES));
     wait_for_state(&daemon, 0, Down);
     wait_until_paused(&daemon, 1);
     let status = daemon.upstream("out");
@@ -132,9 +134,9 @@ fn queue_keeps_the_keys_of_a_server_that_is_down_even_when_full() {
 #[test]
 fn a_full_queue_never_rehashes() {
     let (daemon, collectors) =
-        deal_to::<2>("balance = 'hash'\nkey = { until = ':' }\nqueue = '64KiB'");
+        start_with_collectors::<2>("balance = 'hash'\nkey = { until = ':' }\nqueue = '64KiB'");
     collectors[0].freeze();
-    let sender = offer(daemon.connect("in"), numbered(0..100_000));
+    let sender = send_in_background(daemon.connect("in"), numbered(0..100_000));
     wait_until_paused(&daemon, 1);
     collectors[0].thaw();
     assert!(sender.join().unwrap());
@@ -145,12 +147,13 @@ fn a_full_queue_never_rehashes() {
 #[test]
 fn under_all_a_server_that_is_down_misses_only_what_its_queue_cannot_hold() {
     const LINES: usize = 20_000;
-    let (daemon, mut collectors) = deal_to::<2>("balance = 'all'\nqueue = '64KiB'");
+    let (daemon, mut collectors) = start_with_collectors::<2>("balance = 'all'\nqueue = '64KiB'");
     collectors[0].server.stop();
     daemon.connect("in").put(numbered(0..LINES));
     collectors[1].expect(numbered(0..LINES));
     collectors[0].server.restart();
-    let missed = count(&settled(&daemon, "out", 2 * LINES).frames_dropped, "queue_full") as usize;
+    let missed =
+        count(&wait_until_drained(&daemon, "out", 2 * LINES).frames_dropped, "queue_full") as usize;
     assert!((1000..2000).contains(&(LINES - missed)), "{missed} missed");
     wait_for_lines([&collectors[0]], LINES - missed);
     assert!(numbers_in(&collectors[0].bytes()).is_sorted());
@@ -162,7 +165,7 @@ fn a_backup_serves_only_while_every_other_server_is_down() {
     let mut collectors = Collector::several::<3>();
     let [a, b, backup] = collectors.each_ref().map(Collector::address);
     let servers = format!("['{a}', '{b}', {{ address = '{backup}', backup = true }}]");
-    let daemon = Daemon::start(&dealing(&servers, ""));
+    let daemon = Daemon::start(&per_frame_config(&servers, ""));
     let client = daemon.connect("in");
     let round = |collectors: &[Collector; 3], round: usize| {
         client.put(numbered(round * 100..(round + 1) * 100));
@@ -188,12 +191,13 @@ fn frames_that_a_client_leaves_behind_for_one_server_do_not_hold_up_the_others()
     let [a, b] = collectors.each_ref().map(Collector::address);
     let servers = format!("[{{ name = 'a', address = '{a}' }}, {{ name = 'b', address = '{b}' }}]");
     let settings = "balance = 'hash'\nkey = { until = ':' }\nunavailable = 'queue'\nqueue = '1KiB'";
-    let config = dealing(&servers, settings).replace("worker_threads = 2", "worker_threads = 1");
+    let config =
+        per_frame_config(&servers, settings).replace("worker_threads = 2", "worker_threads = 1");
     let daemon = Daemon::start(&config);
     let (for_a, for_b) = ("db.latency:1\n", "api.requests:1\n");
     collectors[0].server.stop();
-    let leaver = daemon.connect("in");
-    leaver.put(for_a.repeat(100));
+    let leaving_client = daemon.connect("in");
+    leaving_client.put(for_a.repeat(100));
     wait_until_paused(&daemon, 1);
     let taken = daemon.listener("in").frames_in as usize;
     daemon.control().kill(daemon.connections()[0].id).unwrap();
@@ -206,19 +210,19 @@ fn frames_that_a_client_leaves_behind_for_one_server_do_not_hold_up_the_others()
 }
 
 #[test]
-fn a_udp_server_whose_port_is_closed_is_ejected_and_the_books_still_agree() {
+fn a_udp_server_whose_port_is_closed_is_ejected_and_the_counters_still_add_up() {
     // A socket that is connected elsewhere refuses like a closed port, and keeps the port ours.
     let (refusing, open) = (udp_socket(), udp_socket());
     refusing.connect(refusing.local_addr().unwrap()).unwrap();
     let servers =
         [&refusing, &open].map(|socket| format!("udp://{}", socket.local_addr().unwrap()));
-    let config = dealing(&format!("{servers:?}"), "");
+    let config = per_frame_config(&format!("{servers:?}"), "");
     let daemon = Daemon::start(&config);
     let (client, mut sent) = (daemon.connect("in"), 0);
     wait_until("the ejection", || {
         client.put(numbered(sent..sent + 2));
         sent += 2;
-        settled(&daemon, "out", sent).servers[0].state == Down
+        wait_until_drained(&daemon, "out", sent).servers[0].state == Down
     });
     let status = all_written(&daemon, sent);
     let arrived = (0..status.servers[1].frames_written).map(|_| next_datagram(&open));

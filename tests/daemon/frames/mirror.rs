@@ -2,7 +2,7 @@
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{numbered, numbers_in};
-use super::traffic::{dropped, settled, wait_for_received};
+use super::traffic::{dropped, wait_for_received, wait_until_drained};
 use crate::support::{
     Daemon, KIB, Launch, MIB, Server, connect, count, echo, random_bytes, wait_until,
 };
@@ -58,7 +58,7 @@ fn a_healthy_mirror_gets_an_exact_copy() {
         pass_through(&daemon, &bytes, 1);
         mirror.expect(&bytes);
         let frames = if kind == UNFRAMED { 0 } else { mirror.line_count() };
-        let status = settled(&daemon, "copy", frames);
+        let status = wait_until_drained(&daemon, "copy", frames);
         assert_eq!((dropped(&status), status.mirror_copies_ended), (0, 0));
     }
 }
@@ -117,7 +117,7 @@ fn a_frozen_mirror_holds_nothing_up_and_memory_stays_bounded() {
 }
 
 #[test]
-fn a_mirror_that_was_behind_gets_whole_frames_in_order_and_the_books_agree() {
+fn a_mirror_that_was_behind_gets_whole_frames_in_order_and_the_counters_add_up() {
     const LINES: usize = 100_000;
     for kind in FRAMED {
         let mirror = Collector::start();
@@ -126,7 +126,7 @@ fn a_mirror_that_was_behind_gets_whole_frames_in_order_and_the_books_agree() {
         pass_through(&daemon, &numbered(0..LINES), 1);
         assert!(dropped(&wait_for_received(&daemon, "copy", LINES)) > 0, "{kind:?}");
         mirror.thaw();
-        let status = settled(&daemon, "copy", LINES);
+        let status = wait_until_drained(&daemon, "copy", LINES);
         wait_for_lines([&mirror], status.frames_written as usize);
         assert!(numbers_in(&mirror.bytes()).is_sorted_by(|a, b| a < b));
     }
@@ -140,7 +140,7 @@ fn frames_queued_for_a_copy_that_breaks_are_counted_as_dropped() {
     let (daemon, _main) = mirroring(FRAMED[1], mirror.address(), "");
     pass_through(&daemon, &numbered(0..LINES), 1);
     mirror.accept().reset();
-    assert!(dropped(&settled(&daemon, "copy", LINES)) > LINES / 2);
+    assert!(dropped(&wait_until_drained(&daemon, "copy", LINES)) > LINES / 2);
     daemon.wait_for_log(&["frames dropped", "copy"]);
 }
 
@@ -158,13 +158,13 @@ fn an_unframed_copy_that_was_behind_ends_with_no_gap() {
 }
 
 #[test]
-fn a_payload_that_the_mirror_cannot_carry_costs_only_the_mirror() {
+fn a_payload_that_the_mirror_cannot_encode_affects_only_the_mirror() {
     for (kind, copied) in FRAMED.into_iter().zip(["abcd", "ab"]) {
         let mirror = Collector::start();
         let fixed = "pipeline = { type = 'fixed_length', length = 2 }";
         let (daemon, _main) = mirroring(kind, mirror.address(), fixed);
         pass_through(&daemon, b"ab\nlonger\ncd\n", 1);
-        let status = settled(&daemon, "copy", 3);
+        let status = wait_until_drained(&daemon, "copy", 3);
         assert_eq!(count(&status.frames_dropped, "unencodable"), 1);
         assert_eq!(status.frames_written as usize, copied.len() / 2);
         mirror.expect(copied);

@@ -4,22 +4,22 @@ mod bad_input;
 mod balancing;
 mod collector;
 mod conversion;
+mod examples;
 mod failover;
-mod jobs;
 mod mirror;
 mod numbered;
+mod persistent;
 mod pipe;
 mod queues;
 mod reload;
 mod shutdown;
-mod standing;
 mod traffic;
 
 use crate::support::Daemon;
 use collector::Collector;
 
 /// A config in which the listener `in` deals lines to the upstream `out`, which has these `settings`.
-fn dealing(servers: &str, settings: &str) -> String {
+fn per_frame_config(servers: &str, settings: &str) -> String {
     format!(
         r#"
         [runtime]
@@ -40,9 +40,9 @@ fn list<'a>(collectors: impl IntoIterator<Item = &'a Collector>) -> String {
     format!("{:?}", Vec::from_iter(collectors.into_iter().map(Collector::address)))
 }
 
-fn deal_to<const N: usize>(settings: &str) -> (Daemon, [Collector; N]) {
+fn start_with_collectors<const N: usize>(settings: &str) -> (Daemon, [Collector; N]) {
     let collectors = Collector::several();
-    (Daemon::start(&dealing(&list(&collectors), settings)), collectors)
+    (Daemon::start(&per_frame_config(&list(&collectors), settings)), collectors)
 }
 
 fn with_runtime(config: &str, setting: &str) -> String {

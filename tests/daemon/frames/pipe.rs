@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered};
 use super::traffic::udp_socket;
-use super::{dealing, list, with_runtime};
+use super::{list, per_frame_config, with_runtime};
 use crate::support::{Daemon, MIB, Port, Server, echo, random_bytes, wait_for};
 
 struct Pipe {
@@ -109,9 +109,9 @@ fn it_binds_nothing_so_it_runs_beside_the_daemon() {
 }
 
 #[test]
-fn dealt_frames_are_all_delivered_before_it_exits() {
+fn per_frame_forwarding_delivers_everything_before_it_exits() {
     let collectors = Collector::several::<2>();
-    let pipe = Pipe::start(&dealing(&list(&collectors), "queue = '64KiB'"), &["in"]);
+    let pipe = Pipe::start(&per_frame_config(&list(&collectors), "queue = '64KiB'"), &["in"]);
     assert_eq!(pipe.feed(numbered(0..100_000)).success(), b"");
     expect_each_once(&collectors, 0..100_000);
 }
@@ -163,8 +163,10 @@ fn the_exit_status_says_whether_everything_got_through() {
 
     let refusing = Port::reserve();
     run(&listener(&forward_to(&refusing.address())), "x").failure(1, "connect_failed");
-    let queueing =
-        dealing(&format!("'{}'", refusing.address()), "balance = 'hash'\nunavailable = 'queue'");
+    let queueing = per_frame_config(
+        &format!("'{}'", refusing.address()),
+        "balance = 'hash'\nunavailable = 'queue'",
+    );
     run(&with_runtime(&queueing, "shutdown_timeout = '100ms'"), "a\nb\n")
         .failure(1, "2 frames were dropped (shutdown)");
 
@@ -173,14 +175,16 @@ fn the_exit_status_says_whether_everything_got_through() {
 }
 
 #[test]
-fn a_dry_run_dials_nothing_and_agrees_with_the_daemon() {
+fn a_dry_run_opens_no_connection_and_agrees_with_the_daemon() {
     const LINES: usize = 3000;
     let by_key = "balance = 'hash'\nkey = { until = ':' }";
     for settings in [by_key, "balance = 'hash'", "", "balance = 'all'"] {
         let collectors = Collector::several::<3>();
         let [a, b, c] = collectors.each_ref().map(Collector::address);
-        let config =
-            dealing(&format!("['{a}', '{b}', {{ address = '{c}', weight = 2 }}]"), settings);
+        let config = per_frame_config(
+            &format!("['{a}', '{b}', {{ address = '{c}', weight = 2 }}]"),
+            settings,
+        );
         let config =
             if settings.contains("all") { config.replace(", weight = 2", "") } else { config };
         let checked = format!("{config}\nhealth = {{ interval = '1ms' }}");
@@ -215,10 +219,11 @@ fn a_dry_run_escapes_payloads_and_shows_mirrors() {
 
 #[test]
 fn a_dry_run_drops_what_a_real_one_would_and_fails_as_it_would() {
-    let fixed = dealing("'unix:nowhere'", "pipeline = { type = 'fixed_length', length = 2 }");
+    let fixed =
+        per_frame_config("'unix:nowhere'", "pipeline = { type = 'fixed_length', length = 2 }");
     let server = udp_socket();
     let datagrams =
-        dealing(&format!("'udp://{}'", server.local_addr().unwrap()), "max_datagram = 2");
+        per_frame_config(&format!("'udp://{}'", server.local_addr().unwrap()), "max_datagram = 2");
     let per_connection = fixed.replace("\"frame\"", "'connection'");
     for (config, rows) in [(fixed, 3), (datagrams, 3), (per_connection, 2)] {
         let report =

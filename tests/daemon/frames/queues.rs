@@ -2,21 +2,22 @@
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at};
-use super::traffic::{all_written, dropped, offer, settled, udp_socket};
+use super::traffic::{all_written, dropped, send_in_background, udp_socket, wait_until_drained};
 use super::traffic::{wait_for_received, wait_until_paused};
-use super::{deal_to, dealing, list};
+use super::{list, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, KIB, MIB, count};
 
 #[test]
-fn the_bound_holds_across_workers_and_paused_clients_lose_nothing() {
+fn the_queue_limit_holds_across_workers_and_paused_clients_lose_nothing() {
     // More than one worker's sockets and the whole of both queues hold.
     const EACH: usize = 80_000;
     let collectors = Collector::several::<2>();
     collectors.iter().for_each(Collector::freeze);
-    let config = dealing(&list(&collectors), "queue = '512KiB'");
+    let config = per_frame_config(&list(&collectors), "queue = '512KiB'");
     let daemon = Daemon::start(&config.replace("worker_threads = 2", "worker_threads = 4"));
-    let senders = [0, 1, 2, 3, 4]
-        .map(|sender| offer(daemon.connect("in"), numbered(sender * EACH..(sender + 1) * EACH)));
+    let senders = [0, 1, 2, 3, 4].map(|sender| {
+        send_in_background(daemon.connect("in"), numbered(sender * EACH..(sender + 1) * EACH))
+    });
     wait_until_paused(&daemon, 5);
 
     let status = daemon.upstream("out");
@@ -34,13 +35,13 @@ fn the_bound_holds_across_workers_and_paused_clients_lose_nothing() {
 }
 
 #[test]
-fn one_byte_and_empty_frames_cannot_queue_for_free() {
+fn one_byte_and_empty_frames_count_toward_the_queue_limit() {
     const FRAMES: usize = 1_200_000;
     for frame in ["\n", "x\n"] {
-        let (daemon, [collector]) = deal_to("queue = '1MiB'");
+        let (daemon, [collector]) = start_with_collectors("queue = '1MiB'");
         collector.freeze();
         let baseline = daemon.rss();
-        let sender = offer(daemon.connect("in"), frame.repeat(FRAMES).into());
+        let sender = send_in_background(daemon.connect("in"), frame.repeat(FRAMES).into());
         wait_until_paused(&daemon, 1);
         assert!(daemon.upstream("out").frames_queued as usize <= MIB / 16);
         let growth = daemon.peak_rss().saturating_sub(baseline);
@@ -54,12 +55,13 @@ fn one_byte_and_empty_frames_cannot_queue_for_free() {
 #[test]
 fn frames_larger_than_the_queue_pass_one_at_a_time() {
     for balance in ["round_robin", "least_connections", "hash", "all"] {
-        let (daemon, [collector]) = deal_to(&format!("queue = 100\nbalance = '{balance}'"));
+        let (daemon, [collector]) =
+            start_with_collectors(&format!("queue = 100\nbalance = '{balance}'"));
         let lines: String = ["a", "b", "c", "d", "e", "f"]
             .map(|letter| format!("{}\n{letter}\n", letter.repeat(MIB)))
             .concat();
         collector.freeze();
-        let sender = offer(daemon.connect("in"), lines.clone().into());
+        let sender = send_in_background(daemon.connect("in"), lines.clone().into());
         wait_until_paused(&daemon, 1);
         assert_eq!(daemon.upstream("out").frames_queued, 1);
         collector.thaw();
@@ -71,7 +73,7 @@ fn frames_larger_than_the_queue_pass_one_at_a_time() {
 #[test]
 fn frames_before_a_corrupt_one_arrive_though_the_queue_is_full() {
     let collector = Collector::start();
-    let config = dealing(&list([&collector]), "queue = 100");
+    let config = per_frame_config(&list([&collector]), "queue = 100");
     let daemon = Daemon::start(&config.replace("\"line\"", "{ type = 'line', max_frame = 100 }"));
     daemon.connect("in").put(["\n".repeat(5000), "x".repeat(200)].concat());
     daemon.wait_for_closed("in", "oversize", 1);
@@ -85,7 +87,7 @@ fn datagrams_that_find_no_room_are_dropped_whole_and_counted() {
     const LINES: usize = DATAGRAMS * 1000;
     let collector = Collector::start();
     collector.freeze();
-    let config = dealing(&list([&collector]), "queue = '128KiB'");
+    let config = per_frame_config(&list([&collector]), "queue = '128KiB'");
     let daemon = Daemon::start(&config.replace("\"127.0.0.1:0\"", "'udp://127.0.0.1:0'"));
     let (client, address) = (udp_socket(), daemon.socket_address("in"));
     for first in (0..LINES).step_by(1000) {
@@ -94,7 +96,7 @@ fn datagrams_that_find_no_room_are_dropped_whole_and_counted() {
         assert!(status.bytes_queued as usize <= 128 * KIB);
     }
     collector.thaw();
-    let status = settled(&daemon, "out", LINES);
+    let status = wait_until_drained(&daemon, "out", LINES);
     assert!(dropped(&status) > LINES / 2);
     assert_eq!(count(&status.frames_dropped, "queue_full") as usize, dropped(&status));
     wait_for_lines([&collector], status.frames_written as usize);

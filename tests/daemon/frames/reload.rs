@@ -3,18 +3,18 @@
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered};
 use super::traffic::{Load, all_written, wait_for_received};
-use super::{deal_to, dealing, list};
+use super::{list, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, MIB, wait_until};
 
 #[test]
 fn a_long_lived_client_follows_the_server_list_and_the_framing() {
     let [a, b, c] = Collector::several();
-    let daemon = Daemon::start(&dealing(&list([&a, &b]), ""));
+    let daemon = Daemon::start(&per_frame_config(&list([&a, &b]), ""));
     let client = daemon.connect("in");
     client.put("1\n1\n");
     wait_for_lines([&a, &b], 2);
 
-    daemon.reload(&dealing(&list([&b, &c]), "")).unwrap();
+    daemon.reload(&per_frame_config(&list([&b, &c]), "")).unwrap();
     client.put("2\n2\n");
     b.expect("1\n2\n");
     c.expect("2\n");
@@ -22,7 +22,7 @@ fn a_long_lived_client_follows_the_server_list_and_the_framing() {
     assert_eq!(b.server.accepted(), 1, "a server that stays keeps its connection");
 
     // No connection carries two framings.
-    daemon.reload(&dealing(&list([&c]), "pipeline = 'varint'")).unwrap();
+    daemon.reload(&per_frame_config(&list([&c]), "pipeline = 'varint'")).unwrap();
     client.put("3\n");
     c.expect("2\n\x013");
     assert_eq!(c.streams(), [b"2\n", b"\x013"]);
@@ -31,16 +31,16 @@ fn a_long_lived_client_follows_the_server_list_and_the_framing() {
 }
 
 #[test]
-fn a_removed_servers_queue_is_dealt_again_in_the_new_framing() {
+fn a_removed_servers_queue_is_reassigned_in_the_new_framing() {
     const LINES: usize = 60_000;
-    let (daemon, [old]) = deal_to("");
+    let (daemon, [old]) = start_with_collectors("");
     let new = Collector::start();
     old.freeze();
     let client = daemon.connect("in");
     client.put(numbered(0..LINES));
     wait_for_received(&daemon, "out", LINES);
     daemon
-        .reload(&dealing(&list([&new]), "pipeline = { type = 'line', ending = 'crlf' }"))
+        .reload(&per_frame_config(&list([&new]), "pipeline = { type = 'line', ending = 'crlf' }"))
         .unwrap();
     wait_until("the queue to move", || new.line_count() > LINES / 3);
     old.thaw();
@@ -54,20 +54,20 @@ fn a_removed_servers_queue_is_dealt_again_in_the_new_framing() {
 
 #[test]
 fn a_dead_servers_queue_goes_to_its_successor_though_the_client_has_left() {
-    let (daemon, [mut old]) = deal_to("balance = 'hash'\nunavailable = 'queue'");
+    let (daemon, [mut old]) = start_with_collectors("balance = 'hash'\nunavailable = 'queue'");
     old.server.stop();
     daemon.connect("in").put(numbered(0..1000));
     daemon.wait_for_closed("in", "client_closed", 1);
     let new = Collector::start();
-    daemon.reload(&dealing(&list([&new]), "")).unwrap();
+    daemon.reload(&per_frame_config(&list([&new]), "")).unwrap();
     new.expect(numbered(0..1000));
     all_written(&daemon, 1000);
 }
 
 #[test]
-fn a_reload_that_does_not_touch_an_upstream_keeps_its_standing_connections() {
+fn a_reload_that_does_not_touch_an_upstream_keeps_its_persistent_connections() {
     let collector = Collector::start();
-    let config = dealing(&list([&collector]), "pipeline = 'line'");
+    let config = per_frame_config(&list([&collector]), "pipeline = 'line'");
     let config = config.replace("worker_threads = 2", "worker_threads = 1");
     let daemon = Daemon::start(&config);
     let unrelated = "[listener.other]\nbind = 'local:other'\npipeline = 'echo'";
@@ -86,7 +86,7 @@ fn many_reloads_under_load_lose_nothing_and_leave_nothing_behind() {
     let config = |round: usize| {
         let pipeline =
             ["", "pipeline = 'line'", "balance = 'hash'\nkey = { until = ':' }"][round / 2 % 3];
-        dealing(&list([round, round + 1].map(|n| &collectors[n % 3])), pipeline)
+        per_frame_config(&list([round, round + 1].map(|n| &collectors[n % 3])), pipeline)
     };
     let daemon = Daemon::start(&config(0));
     let load = Load::start(daemon.connect("in"));
@@ -94,9 +94,9 @@ fn many_reloads_under_load_lose_nothing_and_leave_nothing_behind() {
         for round in rounds {
             daemon.reload(&config(round)).unwrap();
             // A client of the new config, which opens standing connections of its own.
-            let passer_by = daemon.connect("in");
-            passer_by.finish();
-            passer_by.rest();
+            let short_client = daemon.connect("in");
+            short_client.finish();
+            short_client.rest();
         }
     };
     reload(1..20);
@@ -113,7 +113,7 @@ fn many_reloads_under_load_lose_nothing_and_leave_nothing_behind() {
 }
 
 #[test]
-fn a_standing_connection_to_a_local_listener_gets_its_new_pipeline() {
+fn a_persistent_connection_to_a_local_listener_gets_its_new_pipeline() {
     for per in ["frame", "connection"] {
         let collector = Collector::start();
         let config = |mark: char| {

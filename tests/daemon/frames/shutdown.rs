@@ -4,14 +4,14 @@ use nix::sys::signal::Signal::SIGTERM;
 
 use super::collector::Collector;
 use super::numbered::numbered;
-use super::traffic::{offer, udp_socket, wait_for_received, wait_until_paused};
-use super::{dealing, list, with_runtime};
+use super::traffic::{send_in_background, udp_socket, wait_for_received, wait_until_paused};
+use super::{list, per_frame_config, with_runtime};
 use crate::support::{Daemon, wait_until};
 
 /// Longer than any test waits, so that a stop that needs it fails.
-const NEVER: &str = "shutdown_timeout = '10m'";
+const LONG_SHUTDOWN_TIMEOUT: &str = "shutdown_timeout = '10m'";
 
-/// The same as [`dealing`], through a second listener whose pipeline ends with `per`.
+/// The same as [`per_frame_config`], through a second listener whose pipeline ends with `per`.
 fn chained(collector: &Collector, per: &str, runtime: &str) -> String {
     let second = format!(
         "[listener.second]
@@ -23,7 +23,7 @@ fn chained(collector: &Collector, per: &str, runtime: &str) -> String {
         socket = {{ send_buffer = '64KiB' }}",
         collector.address()
     );
-    let config = dealing("'local:second'", &second).replacen("socket =", "# socket =", 1);
+    let config = per_frame_config("'local:second'", &second).replacen("socket =", "# socket =", 1);
     with_runtime(&config, runtime)
 }
 
@@ -40,9 +40,9 @@ fn stop_and_thaw(daemon: &mut Daemon, collector: &Collector) {
 fn queues_flush_and_an_open_client_is_not_waited_for() {
     const LINES: usize = 60_000;
     let configs: [fn(&Collector) -> String; 3] = [
-        |collector| with_runtime(&dealing(&list([collector]), ""), NEVER),
-        |collector| chained(collector, "frame", NEVER),
-        |collector| chained(collector, "connection", NEVER),
+        |collector| with_runtime(&per_frame_config(&list([collector]), ""), LONG_SHUTDOWN_TIMEOUT),
+        |collector| chained(collector, "frame", LONG_SHUTDOWN_TIMEOUT),
+        |collector| chained(collector, "connection", LONG_SHUTDOWN_TIMEOUT),
     ];
     for config in configs {
         let collector = Collector::start();
@@ -65,15 +65,21 @@ fn a_paused_client_is_read_as_far_as_it_had_sent_and_no_further() {
     const OFFERED: usize = 600_000;
     let collector = Collector::start();
     collector.freeze();
-    let config = with_runtime(&dealing(&list([&collector]), "queue = '64KiB'"), NEVER);
+    let config = with_runtime(
+        &per_frame_config(&list([&collector]), "queue = '64KiB'"),
+        LONG_SHUTDOWN_TIMEOUT,
+    );
     let small_buffer = "[listener.in]\nsocket = { recv_buffer = '128KiB' }";
     let mut daemon = Daemon::start(&config.replace("[listener.in]", small_buffer));
-    offer(daemon.connect("in"), numbered(0..OFFERED));
+    send_in_background(daemon.connect("in"), numbered(0..OFFERED));
     wait_until_paused(&daemon, 1);
-    let cut = daemon.listener("in").frames_in as usize;
+    let decoded = daemon.listener("in").frames_in as usize;
     stop_and_thaw(&mut daemon, &collector);
     let arrived = collector.line_count();
-    assert!(cut < arrived && arrived < OFFERED / 2, "{cut} were cut, and {arrived} arrived");
+    assert!(
+        decoded < arrived && arrived < OFFERED / 2,
+        "{decoded} were decoded, and {arrived} arrived"
+    );
     collector.expect(numbered(0..arrived));
 }
 
@@ -81,7 +87,7 @@ fn a_paused_client_is_read_as_far_as_it_had_sent_and_no_further() {
 fn queued_datagrams_flush() {
     let collector = Collector::start();
     collector.freeze();
-    let config = with_runtime(&dealing(&list([&collector]), ""), NEVER);
+    let config = with_runtime(&per_frame_config(&list([&collector]), ""), LONG_SHUTDOWN_TIMEOUT);
     let mut daemon = Daemon::start(&config.replace("\"127.0.0.1:0\"", "'udp://127.0.0.1:0'"));
     let (client, address) = (udp_socket(), daemon.socket_address("in"));
     for first in (0..40_000).step_by(1000) {
@@ -112,7 +118,8 @@ fn what_is_left_at_the_timeout_is_logged_to_the_byte() {
     const LINES: usize = 60_000;
     let collector = Collector::start();
     collector.freeze();
-    let config = with_runtime(&dealing(&list([&collector]), ""), "shutdown_timeout = '200ms'");
+    let config =
+        with_runtime(&per_frame_config(&list([&collector]), ""), "shutdown_timeout = '200ms'");
     let mut daemon = Daemon::start(&config);
     daemon.connect("in").put(numbered(0..LINES));
     wait_for_received(&daemon, "out", LINES);
@@ -126,12 +133,12 @@ fn what_is_left_at_the_timeout_is_logged_to_the_byte() {
 }
 
 #[test]
-fn frames_for_a_server_that_never_comes_are_logged_also_down_a_chain() {
-    const TIMEOUT: &str = "shutdown_timeout = '500ms'";
+fn frames_for_a_server_that_stays_down_are_logged_also_down_a_chain() {
+    const SHUTDOWN_TIMEOUT: &str = "shutdown_timeout = '500ms'";
     let mut collector = Collector::start();
     collector.server.stop();
-    let direct = with_runtime(&dealing(&list([&collector]), ""), TIMEOUT);
-    for config in [direct, chained(&collector, "frame", TIMEOUT)] {
+    let direct = with_runtime(&per_frame_config(&list([&collector]), ""), SHUTDOWN_TIMEOUT);
+    for config in [direct, chained(&collector, "frame", SHUTDOWN_TIMEOUT)] {
         let mut daemon = Daemon::start(&config);
         let client = daemon.connect("in");
         let lines = numbered(0..20);

@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use pipewright::daemon::admin::report::{ServerState, Stalled, UpstreamStatus};
 
 use super::numbered::numbered;
-use crate::support::{Daemon, PATIENCE, Stream, wait_for, wait_until};
+use crate::support::{Daemon, Stream, TIMEOUT, wait_for, wait_until};
 
 /// Sends from another thread, for as long as the daemon takes it, and then closes.
-pub fn offer(client: Stream, bytes: Vec<u8>) -> JoinHandle<bool> {
+pub fn send_in_background(client: Stream, bytes: Vec<u8>) -> JoinHandle<bool> {
     thread::spawn(move || (&client).write_all(&bytes).is_ok())
 }
 
@@ -29,7 +29,7 @@ impl Load {
         let (told, began) = (should_stop.clone(), Instant::now());
         let sender = thread::spawn(move || {
             let mut sent = 0;
-            while !told.load(SeqCst) && began.elapsed() < PATIENCE {
+            while !told.load(SeqCst) && began.elapsed() < TIMEOUT {
                 client.put(numbered(sent..sent + 100));
                 sent += 100;
                 thread::sleep(Duration::from_millis(1));
@@ -48,7 +48,7 @@ impl Load {
 
 pub fn udp_socket() -> UdpSocket {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 
@@ -95,7 +95,7 @@ pub fn wait_for_received(daemon: &Daemon, upstream: &str, received: usize) -> Up
 
 /// Waits until exactly `received` frames have come, and each has been written or dropped.
 #[track_caller]
-pub fn settled(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStatus {
+pub fn wait_until_drained(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStatus {
     wait_for_received(daemon, upstream, received);
     let status = wait_for("the queues to empty", || {
         let status = daemon.upstream(upstream);
@@ -109,7 +109,7 @@ pub fn settled(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStat
 /// The same, and none may have been dropped.
 #[track_caller]
 pub fn all_written(daemon: &Daemon, frames: usize) -> UpstreamStatus {
-    let status = settled(daemon, "out", frames);
+    let status = wait_until_drained(daemon, "out", frames);
     assert_eq!(dropped(&status), 0, "{:?}", status.frames_dropped);
     status
 }

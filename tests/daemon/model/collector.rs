@@ -8,22 +8,22 @@ use std::{fs, thread};
 
 use fastrand::Rng;
 
-use super::payload::{Framing, piece, stall};
+use super::payload::{Framing, random_length, random_pause};
 use super::route::{Route, Transport};
 use crate::support::*;
 
 /// What came over one connection, or in one datagram.
 #[derive(Default)]
-pub struct Haul {
+pub struct Received {
     pub payloads: Vec<Vec<u8>>,
-    pub is_torn: bool,
+    pub is_truncated: bool,
 }
 
-type Hauls = Mutex<Vec<Arc<Mutex<Haul>>>>;
+type AllReceived = Mutex<Vec<Arc<Mutex<Received>>>>;
 
 pub struct Collector {
     pub address: String,
-    hauls: Arc<Hauls>,
+    all_received: Arc<AllReceived>,
     server: Option<Mutex<Server>>,
     _datagrams: Option<DatagramServer>,
 }
@@ -31,16 +31,17 @@ pub struct Collector {
 impl Collector {
     /// `path` is for a Unix socket.
     pub fn start(route: Route, path: &Path) -> Self {
-        let hauls = Arc::<Hauls>::default();
-        let shared = hauls.clone();
+        let all_received = Arc::<AllReceived>::default();
+        let shared = all_received.clone();
         let server = match route.back {
             Transport::Udp => {
                 let server = DatagramServer::start(move |_, datagram, _| {
-                    let haul = Haul { payloads: vec![datagram.into()], is_torn: false };
-                    shared.lock().unwrap().push(Arc::new(haul.into()));
+                    let received =
+                        Received { payloads: vec![datagram.into()], is_truncated: false };
+                    shared.lock().unwrap().push(Arc::new(received.into()));
                 });
                 let address = server.address();
-                return Self { address, hauls, server: None, _datagrams: Some(server) };
+                return Self { address, all_received, server: None, _datagrams: Some(server) };
             }
             Transport::Unix => Server::at(&format!("unix:{}", path.display())),
             _ => Server::tcp(),
@@ -48,22 +49,25 @@ impl Collector {
         let server = server.serving(move |stream| collect(stream, route.server_framing(), &shared));
         Self {
             address: server.address().into(),
-            hauls,
+            all_received,
             server: Some(server.into()),
             _datagrams: None,
         }
     }
 
     pub fn count(&self) -> u64 {
-        let hauls = self.hauls.lock().unwrap();
-        hauls.iter().map(|haul| haul.lock().unwrap().payloads.len() as u64).sum()
+        let all_received = self.all_received.lock().unwrap();
+        all_received.iter().map(|received| received.lock().unwrap().payloads.len() as u64).sum()
     }
 
     /// Everything since the last call.
-    pub fn take(&self) -> Vec<Haul> {
-        let mut hauls = self.hauls.lock().unwrap();
-        let taken = hauls.iter().map(|haul| std::mem::take(&mut *haul.lock().unwrap())).collect();
-        hauls.retain(|haul| Arc::strong_count(haul) > 1);
+    pub fn take(&self) -> Vec<Received> {
+        let mut all_received = self.all_received.lock().unwrap();
+        let taken = all_received
+            .iter()
+            .map(|received| std::mem::take(&mut *received.lock().unwrap()))
+            .collect();
+        all_received.retain(|received| Arc::strong_count(received) > 1);
         taken
     }
 
@@ -80,21 +84,21 @@ impl Collector {
     }
 }
 
-fn collect(mut stream: &Stream, framing: Framing, hauls: &Hauls) {
-    let haul = Arc::<Mutex<Haul>>::default();
-    hauls.lock().unwrap().push(haul.clone());
+fn collect(mut stream: &Stream, framing: Framing, all_received: &AllReceived) {
+    let received = Arc::<Mutex<Received>>::default();
+    all_received.lock().unwrap().push(received.clone());
     let (mut rng, mut buffer, mut held) = (Rng::with_seed(0), vec![0; 512 * KIB], Vec::new());
-    while let Ok(length @ 1..) = stream.read(&mut buffer[..piece(&mut rng)]) {
+    while let Ok(length @ 1..) = stream.read(&mut buffer[..random_length(&mut rng)]) {
         held.extend_from_slice(&buffer[..length]);
         let mut rest = &held[..];
-        while let Some((payload, after)) = framing.cut(rest) {
-            haul.lock().unwrap().payloads.push(payload.into());
+        while let Some((payload, after)) = framing.decode(rest) {
+            received.lock().unwrap().payloads.push(payload.into());
             rest = after;
         }
         held.drain(..held.len() - rest.len());
-        thread::sleep(stall(&mut rng));
+        thread::sleep(random_pause(&mut rng));
     }
-    haul.lock().unwrap().is_torn = !held.is_empty();
+    received.lock().unwrap().is_truncated = !held.is_empty();
 }
 
 /// Runs a closure for each datagram, until it is dropped.
@@ -129,6 +133,6 @@ impl Drop for DatagramServer {
 pub fn datagram_client(address: &str) -> UdpSocket {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     socket.connect(address.trim_start_matches("udp://")).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::payload::{piece, stall};
+use super::payload::{random_length, random_pause};
 use crate::support::*;
 
 pub struct End {
@@ -69,7 +69,7 @@ impl End {
         {
             let (now, before) = (Instant::now(), (self.sent, self.received));
             assert!(
-                now - progressed < PATIENCE,
+                now - progressed < TIMEOUT,
                 "stuck with {} bytes to send and {} to get; output ended: {}, input ended: {}",
                 self.outgoing.len() - self.sent,
                 self.missing(),
@@ -84,11 +84,11 @@ impl End {
             let _ = poll(watched, if is_stalling { 5u8 } else { 250 });
             if wanted.contains(PollFlags::POLLIN) {
                 self.read(&mut buffer);
-                read_at = now + stall(&mut self.rng);
+                read_at = now + random_pause(&mut self.rng);
             }
             if wanted.contains(PollFlags::POLLOUT) {
                 self.write();
-                write_at = now + stall(&mut self.rng);
+                write_at = now + random_pause(&mut self.rng);
             }
             if before != (self.sent, self.received) {
                 progressed = now;
@@ -101,7 +101,7 @@ impl End {
     }
 
     fn read(&mut self, buffer: &mut [u8]) {
-        match (&self.stream).read(&mut buffer[..piece(&mut self.rng)]) {
+        match (&self.stream).read(&mut buffer[..random_length(&mut self.rng)]) {
             Ok(length) => {
                 let is_expected = self.expected[self.received..].starts_with(&buffer[..length]);
                 assert!(is_expected, "wrong bytes in the {length} after offset {}", self.received);
@@ -120,7 +120,7 @@ impl End {
         }
         let rest = &self.outgoing[self.sent..];
         if !rest.is_empty() {
-            match (&self.stream).write(&rest[..rest.len().min(piece(&mut self.rng))]) {
+            match (&self.stream).write(&rest[..rest.len().min(random_length(&mut self.rng))]) {
                 Ok(length) => self.sent += length,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => (self.error, self.has_ended_output) = (Some(error.kind()), true),

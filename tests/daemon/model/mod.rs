@@ -5,11 +5,11 @@
 //! the kernel interleaves them, so a failure may take several runs to show again.
 
 mod collector;
-mod console;
-mod conversations;
-mod dealing;
+mod control;
 mod end;
 mod payload;
+mod per_connection;
+mod per_frame;
 mod route;
 mod sessions;
 
@@ -18,7 +18,7 @@ use std::{env, thread};
 
 use fastrand::Rng;
 
-use self::console::Console;
+use self::control::SharedControl;
 use crate::support::*;
 
 /// Each of two workers keeps up to 4 MiB of outboxes, 4 of frame buffers and 4 for reading datagrams.
@@ -26,54 +26,54 @@ use crate::support::*;
 const MEMORY_SLACK: usize = (2 * 12 + 8) * MIB;
 
 /// One path through the daemon, with its own listener and servers.
-trait Lane: Sync {
+trait Scenario: Sync {
     /// One of the configs that the lane's traffic must survive a reload to.
     fn config(&self, rng: &mut Rng) -> String;
 
     /// Sends one round's traffic, checks what becomes of it, and leaves no client open.
-    fn run(&self, console: &Console<'_>, address: &str, rng: &mut Rng);
+    fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng);
 
     /// The name of the listener that clients reach.
     fn name(&self) -> String;
 }
 
 struct Model {
-    lanes: Vec<Box<dyn Lane>>,
+    scenarios: Vec<Box<dyn Scenario>>,
     daemon: Daemon,
 }
 
-fn config(lanes: &[Box<dyn Lane>], rng: &mut Rng) -> String {
-    let lanes: String = lanes.iter().map(|lane| lane.config(rng)).collect();
-    format!("{lanes}[runtime]\nworker_threads = 2\nio_ratio = {}\n", rng.u8(1..=100))
+fn config(scenarios: &[Box<dyn Scenario>], rng: &mut Rng) -> String {
+    let scenarios: String = scenarios.iter().map(|scenario| scenario.config(rng)).collect();
+    format!("{scenarios}[runtime]\nworker_threads = 2\nio_ratio = {}\n", rng.u8(1..=100))
 }
 
 impl Model {
     fn round(&self, rng: &mut Rng) {
-        let Self { lanes, daemon } = self;
-        let (listeners, console) = (daemon.status().listeners, &Console::new(daemon));
+        let Self { scenarios, daemon } = self;
+        let (listeners, control) = (daemon.status().listeners, &SharedControl::new(daemon));
         thread::scope(|scope| {
-            let running = lanes.iter().map(|lane| {
-                let (name, mut rng) = (lane.name(), rng.fork());
+            let running = scenarios.iter().map(|scenario| {
+                let (name, mut rng) = (scenario.name(), rng.fork());
                 let listener = listeners.iter().find(|listener| listener.name == name).unwrap();
-                let run = move || lane.run(console, &listener.addresses[0], &mut rng);
+                let run = move || scenario.run(control, &listener.addresses[0], &mut rng);
                 thread::Builder::new().name(name).spawn_scoped(scope, run).unwrap()
             });
             let running: Vec<_> = running.collect();
-            while !running.iter().all(|lane| lane.is_finished()) {
-                let flaw = if rng.u8(..5) == 0 { "[listener.unbound]\n" } else { "" };
-                let outcome = daemon.reload(&(config(lanes, rng) + flaw));
-                assert_eq!(outcome.is_ok(), flaw.is_empty(), "{outcome:?}");
+            while !running.iter().all(|scenario| scenario.is_finished()) {
+                let config_error = if rng.u8(..5) == 0 { "[listener.unbound]\n" } else { "" };
+                let outcome = daemon.reload(&(config(scenarios, rng) + config_error));
+                assert_eq!(outcome.is_ok(), config_error.is_empty(), "{outcome:?}");
                 thread::sleep(Duration::from_millis(rng.u64(..150)));
             }
         });
         // Standing connections that no client uses close at a reload.
-        daemon.reload(&config(lanes, rng)).unwrap();
+        daemon.reload(&config(scenarios, rng)).unwrap();
     }
 }
 
-struct NamedOnFailure(u64);
+struct PrintSeedOnFailure(u64);
 
-impl Drop for NamedOnFailure {
+impl Drop for PrintSeedOnFailure {
     fn drop(&mut self) {
         if thread::panicking() {
             eprintln!("the round that failed: PIPEWRIGHT_MODEL_SEED={}", self.0);
@@ -91,20 +91,20 @@ fn random_traffic_and_faults_alter_nothing_and_leak_nothing() {
     let first_seed = setting("PIPEWRIGHT_MODEL_SEED")
         .unwrap_or_else(|| seconds.map_or(1, |_| fastrand::u32(..).into()));
     let sockets = tempfile::tempdir().unwrap();
-    let lanes: Vec<_> = conversations::lanes()
-        .chain(dealing::lanes(sockets.path()))
-        .chain(sessions::lanes())
+    let scenarios: Vec<_> = per_connection::scenarios()
+        .chain(per_frame::scenarios(sockets.path()))
+        .chain(sessions::scenarios())
         .collect();
     // By default glibc lets each thread keep a free tail of up to 64 MiB, which would pass for a leak.
-    let daemon = Launch::new(&config(&lanes, &mut Rng::with_seed(first_seed)))
+    let daemon = Launch::new(&config(&scenarios, &mut Rng::with_seed(first_seed)))
         .env("MALLOC_TRIM_THRESHOLD_", "131072")
         .start();
-    let model = Model { lanes, daemon };
+    let model = Model { scenarios, daemon };
     let (daemon, started) = (&model.daemon, Instant::now());
     let (descriptors, memory) = (daemon.descriptors(), daemon.rss());
 
     for round in 0.. {
-        let seed = NamedOnFailure(first_seed.wrapping_add(round));
+        let seed = PrintSeedOnFailure(first_seed.wrapping_add(round));
         model.round(&mut Rng::with_seed(seed.0));
         wait_until("every connection to close", || daemon.connections().is_empty());
         wait_until("the buffers to empty", || daemon.status().bytes_buffered == 0);

@@ -41,7 +41,7 @@ impl Framing {
     }
 
     /// The first payload if it is complete, and what follows its frame.
-    pub fn cut(self, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    pub fn decode(self, bytes: &[u8]) -> Option<(&[u8], &[u8])> {
         match self {
             Self::Lines => {
                 memchr::memchr(b'\n', bytes).map(|end| (&bytes[..end], &bytes[end + 1..]))
@@ -55,12 +55,12 @@ impl Framing {
 }
 
 /// How much to read or write next: as often tiny as huge.
-pub fn piece(rng: &mut Rng) -> usize {
+pub fn random_length(rng: &mut Rng) -> usize {
     let most = 1 << rng.u8(..20);
     rng.usize(1..=most)
 }
 
 /// Now and then, a wait that is long enough for buffers to fill.
-pub fn stall(rng: &mut Rng) -> std::time::Duration {
+pub fn random_pause(rng: &mut Rng) -> std::time::Duration {
     std::time::Duration::from_millis(if rng.u8(..40) == 0 { rng.u64(..60) } else { 0 })
 }

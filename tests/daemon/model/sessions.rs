@@ -4,10 +4,10 @@ use std::thread;
 
 use fastrand::Rng;
 
-use super::Lane;
+use super::Scenario;
 use super::collector::{DatagramServer, datagram_client};
-use super::console::Console;
-use super::payload::{Framing, payload, stall};
+use super::control::SharedControl;
+use super::payload::{Framing, payload, random_pause};
 use super::route::Handling::{Converted, Framed, Spliced};
 use super::route::Route;
 use super::route::Transport::{Local, Tcp, Udp, Unix};
@@ -19,11 +19,11 @@ struct Sessions {
     _server: Box<dyn Sync>,
 }
 
-pub fn lanes() -> impl Iterator<Item = Box<dyn Lane>> {
+pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
     let routes = [
-        Route::all("ask", &[Udp], &[Udp], &[Spliced]),
-        Route::all("ask", &[Udp], &[Tcp, Unix], &[Framed, Converted]),
-        Route::all("ask", &[Tcp, Unix, Local], &[Udp], &[Framed]),
+        Route::all("session", &[Udp], &[Udp], &[Spliced]),
+        Route::all("session", &[Udp], &[Tcp, Unix], &[Framed, Converted]),
+        Route::all("session", &[Tcp, Unix, Local], &[Udp], &[Framed]),
     ];
     routes.concat().into_iter().map(|route| {
         let (address, _server): (_, Box<dyn Sync>) = if route.back == Udp {
@@ -43,7 +43,7 @@ impl Sessions {
     fn ask(&self, address: &str, sender: u64) {
         let mut rng = Rng::with_seed(sender);
         let questions = (0..rng.usize(1..100)).map(|number| {
-            thread::sleep(stall(&mut rng) * 4);
+            thread::sleep(random_pause(&mut rng) * 4);
             payload(sender, number, 8 * KIB)
         });
         if self.route.front == Udp {
@@ -60,7 +60,7 @@ impl Sessions {
     }
 }
 
-impl Lane for Sessions {
+impl Scenario for Sessions {
     fn name(&self) -> String {
         self.route.name()
     }
@@ -69,13 +69,13 @@ impl Lane for Sessions {
         self.route.config("connection", &[&self.address], rng)
     }
 
-    fn run(&self, console: &Console<'_>, address: &str, rng: &mut Rng) {
+    fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {
         thread::scope(|scope| {
             for sender in [(); 3].map(|()| rng.u64(..)) {
                 let ask = move || self.ask(address, sender);
                 thread::Builder::new().name(self.name()).spawn_scoped(scope, ask).unwrap();
             }
         });
-        console.kill_all(&self.route.inner_name());
+        control.kill_all(&self.route.inner_name());
     }
 }

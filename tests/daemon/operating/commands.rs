@@ -30,12 +30,12 @@ fn status_shows_listeners_servers_and_losses() {
     client.put("x\nhello\n");
     client.expect("hello\n");
 
-    let ran = run(&daemon, &["status"]);
-    assert!(ran.code == 0 && !ran.out.contains('\x1b'), "{ran:?}");
-    assert_eq!(ran.row("web"), format!("web {address} 1 1 0 8 B 6 B 0 B 0 B 0"));
-    ran.row(&format!("pool good ({}) up 1 1 0", server.address()));
-    assert!(ran.row(&format!("pool bad ({}) down", dead.address())).contains("refused"));
-    ran.row("listener web frames dropped filtered 1");
+    let output = run(&daemon, &["status"]);
+    assert!(output.code == 0 && !output.out.contains('\x1b'), "{output:?}");
+    assert_eq!(output.row("web"), format!("web {address} 1 1 0 8 B 6 B 0 B 0 B 0"));
+    output.row(&format!("pool good ({}) up 1 1 0", server.address()));
+    assert!(output.row(&format!("pool bad ({}) down", dead.address())).contains("refused"));
+    output.row("listener web frames dropped filtered 1");
 
     let status = run(&daemon, &["status", "--json"]).json();
     assert_eq!(status["listeners"][0]["addresses"], json!([address]));
@@ -114,14 +114,17 @@ fn kill_resets_both_sides_of_one_connection() {
     other_served.expect("alive");
 
     for id in ["1", "0"] {
-        let ran = run(&daemon, &["kill", id]);
-        assert!(ran.code == 1 && ran.err.contains("no open connection has the id"), "{ran:?}");
+        let output = run(&daemon, &["kill", id]);
+        assert!(
+            output.code == 1 && output.err.contains("no open connection has the id"),
+            "{output:?}"
+        );
     }
     assert_eq!(run(&daemon, &["kill", "2", "--json"]).json(), json!({ "ok": true, "id": 2 }));
 }
 
 #[test]
-fn a_killed_udp_session_gives_way_to_a_new_one() {
+fn a_killed_udp_session_is_replaced_by_a_new_one() {
     let daemon = Daemon::start(&listener("udp", "udp://127.0.0.1:0", "'echo'"));
     let client = udp_client(&daemon, "udp");
     assert_eq!(ask_udp(&client, "one"), "one");
@@ -131,7 +134,7 @@ fn a_killed_udp_session_gives_way_to_a_new_one() {
 }
 
 #[test]
-fn a_stopping_daemon_is_unhealthy_refuses_reloads_and_can_still_be_helped_along() {
+fn a_stopping_daemon_is_unhealthy_refuses_reloads_and_still_accepts_kill() {
     let mut daemon = Daemon::start(&format!("{ECHO}{METRICS}[runtime]\nshutdown_timeout = '1h'\n"));
     let metrics = metrics_address(&daemon);
     assert_eq!(run(&daemon, &["health"]).out, "healthy\n");
@@ -142,8 +145,8 @@ fn a_stopping_daemon_is_unhealthy_refuses_reloads_and_can_still_be_helped_along(
     daemon.signal(Signal::SIGTERM);
     daemon.wait_for_log(&["stopping"]);
     for word in ["health", "reload"] {
-        let ran = run(&daemon, &[word]);
-        assert!(ran.code == 1 && ran.err.contains("stopping"), "{ran:?}");
+        let output = run(&daemon, &[word]);
+        assert!(output.code == 1 && output.err.contains("stopping"), "{output:?}");
     }
     assert_eq!(http_get(&metrics, "/healthz").0, 503);
     daemon.signal(Signal::SIGHUP);
@@ -158,8 +161,9 @@ fn with_no_daemon_each_command_says_what_to_set() {
     let directory = tempfile::tempdir().unwrap();
     let socket = directory.path().join("control.sock");
     for words in ["status", "connections", "kill 1", "tap a", "reload", "health"] {
-        let ran = Ran::of(program().args(words.split(' ')).arg("--control").arg(&socket));
-        assert_eq!((ran.code, &*ran.out), (1, ""));
-        assert!(ran.err.contains(socket.to_str().unwrap()) && ran.err.contains("[admin]"));
+        let output =
+            CommandOutput::of(program().args(words.split(' ')).arg("--control").arg(&socket));
+        assert_eq!((output.code, &*output.out), (1, ""));
+        assert!(output.err.contains(socket.to_str().unwrap()) && output.err.contains("[admin]"));
     }
 }

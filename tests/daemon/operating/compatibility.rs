@@ -239,7 +239,7 @@ fn http_routes_keep_their_status_and_content_type() {
 
 #[test]
 fn the_schema_keeps_every_config_key_and_choice() {
-    let schema = Ran::of(program().arg("schema")).json();
+    let schema = CommandOutput::of(program().arg("schema")).json();
     let mut observed = Observed::default();
     observed.add_schema("$", &schema, &schema);
     observed.assert_includes("schema.txt");

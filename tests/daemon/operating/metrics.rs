@@ -12,7 +12,7 @@ use crate::support::*;
 const MANUAL: &str = include_str!("../../../docs/operations.md");
 
 fn start(server: &Server) -> Daemon {
-    let dealing = "{ type = 'line', max_frame = 9, on_oversize = 'skip' }, \
+    let per_frame = "{ type = 'line', max_frame = 9, on_oversize = 'skip' }, \
                    { type = 'forward', to = 'lines', per = 'frame' }";
     let upstream = |name| {
         format!(
@@ -22,7 +22,7 @@ fn start(server: &Server) -> Daemon {
     };
     let config = [
         listener("bulk", "127.0.0.1:0", &forward("bulk")),
-        listener("lines", "127.0.0.1:0", dealing),
+        listener("lines", "127.0.0.1:0", per_frame),
         listener("udp", "udp://127.0.0.1:0", "'echo'"),
         upstream("bulk"),
         upstream("lines"),
@@ -110,8 +110,8 @@ fn promtool_accepts_the_metrics() {
     let daemon = start(&Server::tcp());
     let path = daemon.dir().join("metrics.txt");
     fs::write(&path, scrape(&daemon)).unwrap();
-    let ran = Ran::of(
+    let output = CommandOutput::of(
         Command::new("promtool").args(["check", "metrics"]).stdin(File::open(path).unwrap()),
     );
-    assert_eq!(ran.code, 0, "{ran:?}");
+    assert_eq!(output.code, 0, "{output:?}");
 }

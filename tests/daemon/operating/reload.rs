@@ -49,10 +49,10 @@ fn a_failed_reload_changes_nothing_and_says_why() {
         (format!("[admin]\nmetrics = '{}'\n", taken.address()), 1, "the metrics endpoint cannot"),
     ] {
         daemon.write_config(&(valid.clone() + &addition));
-        let ran = run(&daemon, &["reload"]);
-        assert!(ran.code == code && ran.err.contains(reason), "{ran:?}");
-        let verdict = run(&daemon, &["reload", "--json"]).json();
-        assert!(verdict["ok"] == false && verdict["error"].as_str().unwrap().contains(reason));
+        let output = run(&daemon, &["reload"]);
+        assert!(output.code == code && output.err.contains(reason), "{output:?}");
+        let result = run(&daemon, &["reload", "--json"]).json();
+        assert!(result["ok"] == false && result["error"].as_str().unwrap().contains(reason));
 
         expect_mark(&daemon.connect("a"), "1");
         assert_eq!(try_connect(&free.address()).unwrap_err().kind(), ErrorKind::ConnectionRefused);
@@ -70,7 +70,7 @@ fn a_failed_reload_changes_nothing_and_says_why() {
 }
 
 #[test]
-fn an_empty_or_missing_file_is_no_config() {
+fn an_empty_or_missing_file_fails_the_reload() {
     let daemon = Daemon::start(ECHO);
     fs::write(daemon.config_path(), "").unwrap();
     assert!(matches!(daemon.control().reload(), Err(Error::BadConfig(_))));

@@ -21,7 +21,7 @@ fn the_log_takes_a_new_level_and_format() {
 }
 
 #[test]
-fn a_higher_max_connections_lets_the_waiting_in() {
+fn a_higher_max_connections_admits_waiting_clients() {
     let daemon = Daemon::start(&format!("{ECHO}max_connections = 1\n"));
     let (first, second) = (daemon.connect("echo"), daemon.connect("echo"));
     second.put("waiting\n");
@@ -48,8 +48,8 @@ fn a_lower_buffer_limit_applies_to_what_is_held_already() {
             + &format!("[runtime]\nbuffer_limit = '{limit}'\n")
     };
     let daemon = Daemon::start(&config("512MiB"));
-    let hoarders: Vec<_> = (0..24).map(|_| daemon.connect("a")).collect();
-    hoarders.iter().for_each(|hoarder| hoarder.put(vec![b'x'; MIB - 1]));
+    let stalled_clients: Vec<_> = (0..24).map(|_| daemon.connect("a")).collect();
+    stalled_clients.iter().for_each(|client| client.put(vec![b'x'; MIB - 1]));
     wait_until("all to be held", || daemon.status().bytes_buffered as usize >= 23 * MIB);
 
     daemon.reload(&config("16MiB")).unwrap();
@@ -60,7 +60,7 @@ fn a_lower_buffer_limit_applies_to_what_is_held_already() {
 }
 
 #[test]
-fn the_admin_endpoints_come_move_and_go() {
+fn the_admin_endpoints_are_added_moved_and_removed() {
     let ports = [Port::reserve(), Port::reserve()];
     let [first, second] = ports.each_ref().map(Port::address);
     let metrics = |address| format!("{ECHO}[admin]\nmetrics = '{address}'\n");
@@ -91,10 +91,10 @@ fn a_change_that_needs_a_restart_is_noted_each_time_and_the_rest_applies() {
     };
     let daemon = Daemon::start(&config("1", false, 1));
     daemon.write_config(&config("2", true, 3));
-    let ran = run(&daemon, &["reload"]);
-    assert_eq!(ran.code, 0);
-    assert!(ran.row("note: `worker_threads` stays 1").ends_with("needs a restart"));
-    assert!(ran.row("note: listener `a`").ends_with("`reuse_port` needs a restart"));
+    let output = run(&daemon, &["reload"]);
+    assert_eq!(output.code, 0);
+    assert!(output.row("note: `worker_threads` stays 1").ends_with("needs a restart"));
+    assert!(output.row("note: listener `a`").ends_with("`reuse_port` needs a restart"));
     daemon.wait_for_log(&["WARN", "`worker_threads` stays 1"]);
     expect_mark(&daemon.connect("a"), "2");
 

@@ -19,7 +19,7 @@ pub(super) struct Tap {
 impl Tap {
     pub(super) fn start(daemon: &Daemon, words: &[&str]) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
-        ours.set_read_timeout(Some(PATIENCE)).unwrap();
+        ours.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut tap = command(daemon, &[&["tap"], words].concat());
         let mut child = tap.stdout(OwnedFd::from(theirs)).stderr(Stdio::piped()).spawn().unwrap();
         let mut greeting = String::new();
@@ -85,7 +85,7 @@ fn a_tap_that_joins_inside_a_frame_sees_all_of_it() {
 }
 
 #[test]
-fn splicing_gives_way_to_a_tap_and_comes_back() {
+fn splicing_stops_during_a_tap_and_resumes() {
     let server = Server::start(echo);
     let daemon = Daemon::start(&listener("a", "127.0.0.1:0", &forward(server.address())));
     let (client, bulk) = (daemon.connect("a"), random_bytes(1, 4 * MIB));
@@ -154,8 +154,8 @@ fn a_stalled_tap_holds_up_nothing_and_learns_what_it_missed() {
 #[test]
 fn a_tap_needs_its_listener() {
     let daemon = Daemon::start(ECHO);
-    let ran = run(&daemon, &["tap", "ecko"]);
-    assert!(ran.code == 1 && ran.err.contains("`echo`"), "{ran:?}");
+    let output = run(&daemon, &["tap", "ecko"]);
+    assert!(output.code == 1 && output.err.contains("`echo`"), "{output:?}");
 
     let mut tap = Tap::start(&daemon, &["echo"]);
     daemon.reload(&ECHO.replace("listener.echo", "listener.other")).unwrap();

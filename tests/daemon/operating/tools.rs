@@ -48,13 +48,13 @@ pub fn command(daemon: &Daemon, words: &[&str]) -> Command {
 }
 
 #[derive(Debug)]
-pub struct Ran {
+pub struct CommandOutput {
     pub code: i32,
     pub out: String,
     pub err: String,
 }
 
-impl Ran {
+impl CommandOutput {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let [out, err] = [output.stdout, output.stderr].map(|raw| String::from_utf8(raw).unwrap());
@@ -76,8 +76,8 @@ impl Ran {
     }
 }
 
-pub fn run(daemon: &Daemon, words: &[&str]) -> Ran {
-    Ran::of(&mut command(daemon, words))
+pub fn run(daemon: &Daemon, words: &[&str]) -> CommandOutput {
+    CommandOutput::of(&mut command(daemon, words))
 }
 
 /// Where the log says that the metrics endpoint is.
@@ -96,7 +96,7 @@ pub fn http_get(address: &str, path: &str) -> (u16, String) {
 
 pub fn udp_socket() -> UdpSocket {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 

@@ -17,7 +17,7 @@ fn assert_near_idle(daemon: &Daemon) {
 }
 
 /// 200 clients on 64 descriptors. They leave one by one, and no new one makes an edge.
-fn serve_a_crowd(config: &str) {
+fn serve_more_clients_than_descriptors(config: &str) {
     let config = format!("{config}\n[runtime]\nworker_threads = 2");
     let daemon = Launch::new(&config).descriptor_limit(64, 64).start();
     let addresses: Vec<_> =
@@ -50,7 +50,7 @@ fn clients_past_the_descriptor_limit_wait_their_turn() {
                 // With a cap that is too high, accept itself fails.
                 for cap in ["", "max_connections = 1000"] {
                     let config = listener.replace("127.0.0.1:0", bind) + cap;
-                    scope.spawn(move || serve_a_crowd(&config));
+                    scope.spawn(move || serve_more_clients_than_descriptors(&config));
                 }
             }
         }
@@ -61,7 +61,7 @@ fn clients_past_the_descriptor_limit_wait_their_turn() {
 fn listeners_that_share_too_few_descriptors_fail_no_client() {
     let server = Server::start(echo);
     let listeners = ["a", "b", "c", "d"].map(|name| forward_to(&server).replace("front", name));
-    serve_a_crowd(&listeners.concat());
+    serve_more_clients_than_descriptors(&listeners.concat());
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::{ECHO, forward_to};
 use crate::support::*;
 
 /// Only the last connection's end, or a second signal, can stop this one.
-const PATIENT: &str = "[runtime]\nshutdown_timeout = 'off'\n";
+const NO_SHUTDOWN_TIMEOUT: &str = "[runtime]\nshutdown_timeout = 'off'\n";
 
 fn begin_stopping(daemon: &Daemon, signal: Signal) {
     let address = daemon.socket_address("front");
@@ -26,7 +26,7 @@ fn begin_stopping(daemon: &Daemon, signal: Signal) {
 fn an_idle_daemon_stops_and_removes_its_socket_files() {
     for signal in [SIGTERM, SIGINT] {
         let listener = ECHO.replace("127.0.0.1:0", "unix:${DIR}/front.sock");
-        let mut daemon = Daemon::start(&format!("{PATIENT}{listener}"));
+        let mut daemon = Daemon::start(&format!("{NO_SHUTDOWN_TIMEOUT}{listener}"));
         daemon.signal(signal);
         assert_eq!(daemon.wait_for_exit().code(), Some(0));
         assert!(!daemon.dir().join("front.sock").exists() && !daemon.control_path().exists());
@@ -39,7 +39,7 @@ fn open_connections_finish_and_the_last_one_ends_the_process() {
     for (signal, framer) in [(SIGTERM, ""), (SIGINT, ""), (SIGTERM, "'line', ")] {
         let (server, reply) = (Server::tcp(), random_lines(1, 4 * MIB));
         let listener = forward_to(&server).replace("[{", &format!("[{framer}{{"));
-        let mut daemon = Daemon::start(&format!("{PATIENT}{listener}"));
+        let mut daemon = Daemon::start(&format!("{NO_SHUTDOWN_TIMEOUT}{listener}"));
         let (client, accepted) = (daemon.connect("front"), server.accept());
         begin_stopping(&daemon, signal);
 
@@ -58,7 +58,7 @@ fn open_connections_finish_and_the_last_one_ends_the_process() {
 
 #[test]
 fn clients_in_the_backlog_at_the_signal_are_served() {
-    let mut daemon = Daemon::start(&format!("{PATIENT}{ECHO}"));
+    let mut daemon = Daemon::start(&format!("{NO_SHUTDOWN_TIMEOUT}{ECHO}"));
     let address = daemon.address("front");
     daemon.signal(Signal::SIGSTOP);
     let clients: Vec<_> = (0..100).map(|_| connect(&address)).collect();
@@ -71,7 +71,7 @@ fn clients_in_the_backlog_at_the_signal_are_served() {
 #[test]
 fn a_second_signal_exits_without_waiting() {
     for (first, second) in [(SIGTERM, SIGTERM), (SIGINT, SIGINT), (SIGTERM, SIGINT)] {
-        let mut daemon = Daemon::start(&format!("{PATIENT}{ECHO}"));
+        let mut daemon = Daemon::start(&format!("{NO_SHUTDOWN_TIMEOUT}{ECHO}"));
         let client = daemon.connect("front");
         begin_stopping(&daemon, first);
         client.round_trip("still served");

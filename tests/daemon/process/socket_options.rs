@@ -50,7 +50,7 @@ fn through(socket: &str) -> (Daemon, [Stream; 2]) {
 }
 
 /// Sends from both ends, with nobody reading, until the daemon is stalled both ways.
-fn jam(daemon: &Daemon, ends: &[Stream; 2]) {
+fn stall_both_ways(daemon: &Daemon, ends: &[Stream; 2]) {
     wait_until("both sides to stall", || {
         for end in ends {
             end.set_write_timeout(Some(Duration::from_millis(50))).unwrap();
@@ -79,7 +79,7 @@ fn keepalive_applies_on_both_sides() {
 #[test]
 fn buffer_sizes_apply_on_both_sides() {
     let (daemon, ends) = through("recv_buffer = '8KiB', send_buffer = '8KiB'");
-    jam(&daemon, &ends);
+    stall_both_ways(&daemon, &ends);
     for KernelView { unsent, unread, .. } in ends.iter().map(kernel_view) {
         // The kernel doubles each, and lets a sender go a segment past it.
         assert!((1..=16 * KIB).contains(&unread), "{unread} unread");
@@ -91,7 +91,7 @@ fn buffer_sizes_apply_on_both_sides() {
 #[test]
 fn high_water_is_what_the_daemon_queues_for_each_side() {
     let (daemon, ends) = through("high_water = '2MiB'");
-    jam(&daemon, &ends);
+    stall_both_ways(&daemon, &ends);
     let open = &daemon.connections()[0];
     for queued in [open.bytes_queued_to_client, open.bytes_queued_to_server] {
         assert!((1 << 20..3 << 20).contains(&queued), "{queued} queued");

@@ -82,7 +82,7 @@ fn loop_threads(daemon: &Daemon) -> Vec<String> {
 }
 
 #[test]
-fn any_number_of_bosses_deals_clients_evenly_to_named_workers() {
+fn any_number_of_bosses_spreads_clients_evenly_over_named_workers() {
     let workers = ["worker-1", "worker-2", "worker-3"];
     for bosses in [&[][..], &["boss-1"], &["boss-1", "boss-2", "boss-3"]] {
         let daemon = Daemon::start(&format!(
@@ -110,7 +110,7 @@ fn there_is_a_worker_for_each_cpu_by_default() {
 }
 
 #[test]
-fn clients_and_tasks_both_get_on_at_either_end_of_io_ratio() {
+fn clients_and_tasks_both_make_progress_at_either_end_of_io_ratio() {
     for io_ratio in [1, 100] {
         let daemon = Daemon::start(&format!("{ECHO}[runtime]\nio_ratio = {io_ratio}"));
         let address = daemon.address("front");

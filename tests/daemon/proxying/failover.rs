@@ -2,7 +2,10 @@
 
 use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
-use super::kit::{expect_turned_away, greeter, member, named, pool, visits, wait_for_state};
+use super::helpers::{
+    expect_closed_without_data, named_server, pool, server_name, server_status, servers_reached,
+    wait_for_state,
+};
 use crate::support::{Daemon, Server, Stream, connect, wait_until};
 
 const CHECKED: &str = "health = { interval = '10ms', timeout = '1m', rise = 1, fall = 1 }\n";
@@ -15,37 +18,39 @@ fn config(primary: &Server, backup: &Server, keys: &str) -> String {
 #[track_caller]
 fn client_of(daemon: &Daemon, name: char) -> Stream {
     let client = daemon.connect("in");
-    assert_eq!(greeter(&client), Some(name));
+    assert_eq!(server_name(&client), Some(name));
     client
 }
 
 /// The log line comes just before the move, so ask until a client follows.
 #[track_caller]
 fn wait_for_traffic(daemon: &Daemon, name: &str) {
-    wait_until(&format!("traffic to move to {name}"), || visits(&daemon.address("in"), 1) == name);
+    wait_until(&format!("traffic to move to {name}"), || {
+        servers_reached(&daemon.address("in"), 1) == name
+    });
 }
 
 #[test]
 fn backups_serve_only_once_every_other_server_is_ejected() {
-    let [mut a, mut b, c] = ['a', 'b', 'c'].map(named);
+    let [mut a, mut b, c] = ['a', 'b', 'c'].map(named_server);
     let [first, second, backup] = [&a, &b, &c].map(Server::address);
     let keys =
         format!("servers = ['{first}', '{second}', {{ address = '{backup}', backup = true }}]");
     let daemon = Daemon::start(&pool(&keys));
     let address = daemon.address("in");
-    assert_eq!(visits(&address, 4), "abab");
+    assert_eq!(servers_reached(&address, 4), "abab");
     a.stop();
-    assert_eq!(visits(&address, 8), "bbbbbbbb");
+    assert_eq!(servers_reached(&address, 8), "bbbbbbbb");
     b.stop();
-    assert_eq!(visits(&address, 5), "--ccc");
+    assert_eq!(servers_reached(&address, 5), "--ccc");
     a.restart();
     wait_for_traffic(&daemon, "a");
-    assert_eq!(visits(&address, 3), "aaa");
+    assert_eq!(servers_reached(&address, 3), "aaa");
 }
 
 #[test]
 fn by_default_connections_outlast_an_ejection_and_a_failback() {
-    let [mut a, b] = ['a', 'b'].map(named);
+    let [mut a, b] = ['a', 'b'].map(named_server);
     let daemon = Daemon::start(&config(&a, &b, CHECKED));
     let on_primary = client_of(&daemon, 'a');
     a.stop_listening();
@@ -60,22 +65,22 @@ fn by_default_connections_outlast_an_ejection_and_a_failback() {
 #[test]
 fn on_down_close_ends_the_connections_of_the_side_that_traffic_leaves() {
     for checks in [CHECKED, ""] {
-        let [mut a, b] = ['a', 'b'].map(named);
+        let [mut a, b] = ['a', 'b'].map(named_server);
         let daemon = Daemon::start(&config(&a, &b, &format!("{checks}on_down = 'close'")));
         let on_primary = [(); 4].map(|()| client_of(&daemon, 'a'));
         a.stop_listening();
         wait_for_traffic(&daemon, "b");
-        on_primary.iter().for_each(expect_turned_away);
+        on_primary.iter().for_each(expect_closed_without_data);
         let on_backup = [(); 4].map(|()| client_of(&daemon, 'b'));
         a.restart();
-        on_backup.iter().for_each(expect_turned_away);
+        on_backup.iter().for_each(expect_closed_without_data);
         client_of(&daemon, 'a');
     }
 }
 
 #[test]
 fn manual_failback_stays_on_the_backup_until_a_reload() {
-    let [mut a, b] = ['a', 'b'].map(named);
+    let [mut a, b] = ['a', 'b'].map(named_server);
     let config = config(&a, &b, &format!("{CHECKED}on_down = 'close'\nfailback = 'manual'"));
     let daemon = Daemon::start(&config);
     a.stop();
@@ -86,18 +91,18 @@ fn manual_failback_stays_on_the_backup_until_a_reload() {
 
     a.restart();
     wait_for_state(&daemon, 0, Up);
-    assert_eq!(visits(&daemon.address("in"), 4), "bbbb");
+    assert_eq!(servers_reached(&daemon.address("in"), 4), "bbbb");
     on_backup.round_trip("still the one");
     assert!(daemon.upstream("pool").on_backups);
     daemon.reload(&config).unwrap();
     assert!(!daemon.upstream("pool").on_backups);
     client_of(&daemon, 'a');
-    expect_turned_away(&on_backup);
+    expect_closed_without_data(&on_backup);
 }
 
 #[test]
-fn last_resort_tries_leave_no_writers_on_two_servers() {
-    let [mut a, mut b] = ['a', 'b'].map(named);
+fn connects_while_all_are_down_leave_no_writers_on_two_servers() {
+    let [mut a, mut b] = ['a', 'b'].map(named_server);
     let keys = "on_down = 'close'\n\
                 health = { interval = '10ms', timeout = '20ms', fall = 1, expect = 'never' }";
     let daemon = Daemon::start(&config(&a, &b, keys));
@@ -106,32 +111,35 @@ fn last_resort_tries_leave_no_writers_on_two_servers() {
     b.stop_listening();
     let on_primary = crate::support::wait_for("a try of the primary", || {
         let client = daemon.connect("in");
-        (greeter(&client) == Some('a')).then_some(client)
+        (server_name(&client) == Some('a')).then_some(client)
     });
     b.restart();
     a.stop_listening();
     let on_backup = client_of(&daemon, 'b');
-    expect_turned_away(&on_primary);
+    expect_closed_without_data(&on_primary);
     a.restart();
-    assert_eq!(visits(&daemon.address("in"), 3), "bbb");
+    assert_eq!(servers_reached(&daemon.address("in"), 3), "bbb");
     on_backup.round_trip("the only writer");
 }
 
 #[test]
-fn connects_that_a_failback_cuts_short_are_retried_and_blame_nobody() {
-    let (mut a, slow) = (named('a'), Server::tcp());
+fn connects_that_a_failback_cuts_short_are_retried_and_count_as_no_failure() {
+    let (mut a, slow) = (named_server('a'), Server::tcp());
     slow.socket().listen(0).unwrap();
     let _filler = connect(slow.address());
     a.stop();
     let daemon = Daemon::start(&config(&a, &slow, "on_down = 'close'\nconnect_timeout = 'off'"));
     let address = daemon.address("in");
-    assert_eq!(visits(&address, 2), "--");
+    assert_eq!(servers_reached(&address, 2), "--");
     let first = connect(&address);
-    wait_until("a connect to the backup", || member(&daemon, 1).connections_open == 1);
+    wait_until("a connect to the backup", || server_status(&daemon, 1).connections_open == 1);
     let others = [(); 4].map(|()| connect(&address));
-    wait_until("more of them", || member(&daemon, 1).connections_open == 5);
+    wait_until("more of them", || server_status(&daemon, 1).connections_open == 5);
     a.restart();
     // The first has tried the primary before, and it is worth another try now.
-    others.iter().chain([&first]).for_each(|client| assert_eq!(greeter(client), Some('a')));
-    assert_eq!((member(&daemon, 1).state, member(&daemon, 1).connect_failures), (Up, 0));
+    others.iter().chain([&first]).for_each(|client| assert_eq!(server_name(client), Some('a')));
+    assert_eq!(
+        (server_status(&daemon, 1).state, server_status(&daemon, 1).connect_failures),
+        (Up, 0)
+    );
 }

@@ -2,38 +2,44 @@
 
 use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
-use super::kit::{member, named, pool, visits, wait_for_state};
+use super::helpers::{named_server, pool, server_status, servers_reached, wait_for_state};
 use crate::support::{Daemon, Server};
 
 #[test]
 fn three_failed_connects_eject_a_server_and_it_is_retried_with_no_client() {
-    let [mut a, b] = ['a', 'b'].map(named);
+    let [mut a, b] = ['a', 'b'].map(named_server);
     a.stop();
     let daemon = Daemon::start(&pool(&format!("servers = ['{}', '{}']", a.address(), b.address())));
     let address = daemon.address("in");
-    assert_eq!(visits(&address, 4), "bbbb");
-    assert_eq!((member(&daemon, 0).state, member(&daemon, 0).connect_failures), (Up, 2));
-    assert_eq!(visits(&address, 20), "b".repeat(20));
-    assert_eq!((member(&daemon, 0).state, member(&daemon, 0).connect_failures), (Down, 3));
+    assert_eq!(servers_reached(&address, 4), "bbbb");
+    assert_eq!(
+        (server_status(&daemon, 0).state, server_status(&daemon, 0).connect_failures),
+        (Up, 2)
+    );
+    assert_eq!(servers_reached(&address, 20), "b".repeat(20));
+    assert_eq!(
+        (server_status(&daemon, 0).state, server_status(&daemon, 0).connect_failures),
+        (Down, 3)
+    );
     daemon.wait_for_log(&["server is down", a.address(), "refused"]);
 
     a.restart();
     daemon.wait_for_log(&["server is up", a.address()]);
-    crate::support::wait_until("a to serve", || visits(&address, 1) == "a");
-    assert_eq!(visits(&address, 4), "baba");
+    crate::support::wait_until("a to serve", || servers_reached(&address, 1) == "a");
+    assert_eq!(servers_reached(&address, 4), "baba");
 }
 
 #[test]
 fn only_failures_in_a_row_eject() {
-    let mut a = named('a');
+    let mut a = named_server('a');
     let daemon = Daemon::start(&pool(&format!("servers = '{}'", a.address())));
     let address = daemon.address("in");
     for _ in 0..3 {
         a.stop();
-        assert_eq!(visits(&address, 2), "--");
-        assert_eq!(member(&daemon, 0).state, Up);
+        assert_eq!(servers_reached(&address, 2), "--");
+        assert_eq!(server_status(&daemon, 0).state, Up);
         a.restart();
-        assert_eq!(visits(&address, 1), "a");
+        assert_eq!(servers_reached(&address, 1), "a");
     }
 }
 
@@ -55,14 +61,14 @@ fn rise_and_fall_count_checks_in_a_row() {
         drop(check);
         // Checks do not overlap, so the next one shows that this one has been counted.
         check = server.accept();
-        assert_eq!(member(&daemon, 0).state, state, "step {step}");
+        assert_eq!(server_status(&daemon, 0).state, state, "step {step}");
     }
-    assert_eq!(member(&daemon, 0).connections_total, 0);
+    assert_eq!(server_status(&daemon, 0).connections_total, 0);
 }
 
 #[test]
 fn a_server_that_accepts_and_says_nothing_is_ejected() {
-    let (hung, b) = (Server::tcp(), named('b'));
+    let (hung, b) = (Server::tcp(), named_server('b'));
     let daemon = Daemon::start(&pool(&format!(
         "servers = ['{}', '{}']\n\
          health = {{ interval = '20ms', timeout = '300ms', fall = 2, expect = 'b' }}",
@@ -70,14 +76,14 @@ fn a_server_that_accepts_and_says_nothing_is_ejected() {
         b.address()
     )));
     daemon.wait_for_log(&["server is down", hung.address(), "timed out"]);
-    crate::support::wait_until("b alone to serve", || member(&daemon, 1).state == Up);
-    assert_eq!(visits(&daemon.address("in"), 4), "bbbb");
+    crate::support::wait_until("b alone to serve", || server_status(&daemon, 1).state == Up);
+    assert_eq!(servers_reached(&daemon.address("in"), 4), "bbbb");
 }
 
 #[test]
 fn active_checks_notice_a_stop_and_a_return_with_no_client() {
     for server in [Server::tcp(), Server::unix()] {
-        let mut server = super::kit::greeting(server, 'a');
+        let mut server = super::helpers::greeting(server, 'a');
         let keys = format!("servers = '{}'\nhealth = {{ interval = '10ms' }}", server.address());
         let daemon = Daemon::start(&pool(&keys));
         let baseline = daemon.descriptors();
@@ -105,7 +111,7 @@ fn checks_open_with_a_proxy_header_that_names_no_client() {
             let _daemon = Daemon::start(&pool(&keys));
             let check = server.accept();
             let daemons_end = check.peer_addr().unwrap().as_socket().unwrap().to_string();
-            let own = super::kit::proxy_v1(&daemons_end, address);
+            let own = super::helpers::proxy_v1(&daemons_end, address);
             let header = if version == "v1" { &own } else { local };
             assert_eq!(check.rest(), [header, sent].concat());
         }
@@ -114,7 +120,7 @@ fn checks_open_with_a_proxy_header_that_names_no_client() {
 
 #[test]
 fn with_every_server_down_a_client_still_gets_a_try() {
-    let [mut a, mut b] = ['a', 'b'].map(named);
+    let [mut a, mut b] = ['a', 'b'].map(named_server);
     a.stop();
     b.stop();
     let daemon = Daemon::start(&pool(&format!(
@@ -123,9 +129,9 @@ fn with_every_server_down_a_client_still_gets_a_try() {
         b.address()
     )));
     let address = daemon.address("in");
-    assert_eq!(visits(&address, 1), "-");
+    assert_eq!(servers_reached(&address, 1), "-");
     daemon.wait_for_log(&["cannot connect to any server"]);
     b.restart();
-    assert_eq!(visits(&address, 2), "bb");
-    assert_eq!([0, 1].map(|index| member(&daemon, index).state), [Down, Down]);
+    assert_eq!(servers_reached(&address, 2), "bb");
+    assert_eq!([0, 1].map(|index| server_status(&daemon, index).state), [Down, Down]);
 }

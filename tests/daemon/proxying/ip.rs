@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 
-use super::kit::{
-    Udp, connect_from, expect_turned_away, forward, in_namespace, listener_on, own_address,
+use super::helpers::{
+    Udp, connect_from, expect_closed_without_data, forward, in_namespace, listener_on, own_address,
     proxy_v1, run, wait_for_refused,
 };
 use crate::support::{Daemon, Launch, Server, connect, random_bytes, try_connect, wait_until};
@@ -70,7 +70,7 @@ fn an_empty_host_takes_both_families_and_shows_ipv4_clients_as_such() {
             let client = connect(address);
             server.accept().expect(proxy_v1(&own_address(&client).to_string(), address));
         }
-        expect_turned_away(&connect_from("127.0.0.2", "127.0.0.1:80"));
+        expect_closed_without_data(&connect_from("127.0.0.2", "127.0.0.1:80"));
         wait_for_refused(&daemon, "ip_filter", 1);
     });
 }

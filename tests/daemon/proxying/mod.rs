@@ -3,12 +3,12 @@
 mod admission;
 mod balancing;
 mod dns;
+mod example_database;
+mod example_sni;
 mod failover;
 mod health;
+pub mod helpers;
 mod ip;
-mod job_database;
-mod job_sni;
-pub mod kit;
 mod proxy_protocol;
 mod routing;
 mod udp;

@@ -2,9 +2,9 @@
 
 use std::io::Write;
 
-use super::kit::{
-    at_every_cut, connect_from, expect_spliced_echo, expect_turned_away, forward, listener,
-    listener_on, own_address, pool, proxy_v1, proxy_v2, wait_for_refused,
+use super::helpers::{
+    at_every_split, connect_from, expect_closed_without_data, expect_spliced_echo, forward,
+    listener, listener_on, own_address, pool, proxy_v1, proxy_v2, wait_for_refused,
 };
 use crate::support::{Daemon, Server, echo};
 
@@ -54,12 +54,12 @@ fn either_version_converts_to_the_other_in_either_family() {
 }
 
 #[test]
-fn a_header_means_the_same_at_every_cut() {
+fn a_header_means_the_same_at_every_split() {
     let (daemon, _server) = relay("v1");
     let expected = [&proxy_v1(CLIENT, SERVICE)[..], b"payload"].concat();
     for header in [proxy_v1(CLIENT, SERVICE), proxy_v2(CLIENT, SERVICE, 2048)] {
         let opening = [&header[..], b"payload"].concat();
-        at_every_cut(&daemon, &opening, header.len() + 1, |client| client.expect(&expected));
+        at_every_split(&daemon, &opening, header.len() + 1, |client| client.expect(&expected));
     }
 }
 
@@ -88,10 +88,10 @@ fn a_second_header_is_only_payload() {
 fn an_untrusted_peer_is_closed_before_it_says_anything() {
     let (daemon, server) = relay("v1");
     let address = daemon.address("in");
-    expect_turned_away(&connect_from("127.0.0.2", &address));
+    expect_closed_without_data(&connect_from("127.0.0.2", &address));
     let claiming = connect_from("127.0.0.2", &address);
     let _ = claiming.send(&proxy_v1("127.0.0.1:1", SERVICE));
-    expect_turned_away(&claiming);
+    expect_closed_without_data(&claiming);
     wait_for_refused(&daemon, "untrusted_proxy", 2);
     assert_eq!(server.accepted(), 0);
 }
@@ -103,7 +103,7 @@ fn unix_peers_are_trusted_only_by_name() {
         Daemon::start(&listener_on("unix:${DIR}/in", &pipeline, ""))
     };
     let daemon = start("0.0.0.0/0");
-    expect_turned_away(&daemon.connect("in"));
+    expect_closed_without_data(&daemon.connect("in"));
     let daemon = start("unix");
     let client = daemon.connect("in");
     client.put(proxy_v1(CLIENT, SERVICE));
@@ -136,7 +136,7 @@ fn a_malformed_or_endless_header_is_refused_at_once() {
     for (index, opening) in openings.iter().enumerate() {
         let client = daemon.connect("in");
         let _ = (&client).write_all(opening);
-        expect_turned_away(&client);
+        expect_closed_without_data(&client);
         wait_for_refused(&daemon, "bad_header", index as u64 + 1);
     }
     assert_eq!(server.accepted(), 0);
@@ -150,13 +150,13 @@ fn a_stalled_header_times_out_and_an_unfinished_one_goes_nowhere() {
     for opening in [&b""[..], b"PROXY TCP4 192.", &proxy_v2(CLIENT, SERVICE, 60_000)[..100]] {
         let client = daemon.connect("in");
         client.put(opening);
-        expect_turned_away(&client);
+        expect_closed_without_data(&client);
     }
     wait_for_refused(&daemon, "header_timeout", 3);
     let client = daemon.connect("in");
     client.put("PROXY TCP4 192.");
     client.finish();
-    expect_turned_away(&client);
+    expect_closed_without_data(&client);
     assert_eq!(server.accepted(), 0);
 }
 

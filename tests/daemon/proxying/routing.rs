@@ -1,14 +1,14 @@
 //! The `route` handler.
 
-use super::kit::{
-    at_every_cut, client_hello, connect_from, expect_spliced_echo, expect_turned_away, greeter,
-    listener, named, wait_for_refused,
+use super::helpers::{
+    at_every_split, client_hello, connect_from, expect_closed_without_data, expect_spliced_echo,
+    listener, named_server, server_name, wait_for_refused,
 };
 use crate::support::{Daemon, KIB, MIB, Server, Stream, connect};
 
 /// Routes in order to servers named from `a`, one for each set of matchers.
 fn start(timeout: &str, matchers: &[&str]) -> (Daemon, Vec<Server>) {
-    let servers: Vec<_> = ('a'..).take(matchers.len()).map(named).collect();
+    let servers: Vec<_> = ('a'..).take(matchers.len()).map(named_server).collect();
     let route = |(matchers, server): (&&str, &Server)| {
         let comma = if matchers.is_empty() { "" } else { "," };
         format!("{{ {matchers}{comma} to = '{}' }}", server.address())
@@ -22,7 +22,7 @@ fn start(timeout: &str, matchers: &[&str]) -> (Daemon, Vec<Server>) {
 #[track_caller]
 fn route_of(client: &Stream, opening: &[u8]) -> char {
     client.put(opening);
-    let server = greeter(client).expect("no route");
+    let server = server_name(client).expect("no route");
     client.expect(opening);
     server
 }
@@ -61,11 +61,11 @@ fn the_first_route_whose_matchers_all_hold_wins() {
 }
 
 #[test]
-fn a_large_hello_in_several_records_routes_the_same_at_every_cut() {
+fn a_large_hello_in_several_records_routes_the_same_at_every_split() {
     let (daemon, _servers) = start("1m", &["sni = 'example.com', alpn = 'h2'", ""]);
     let hello = client_hello("example.com", &["h2"], 1800, 700);
     let opening = [&hello[..], b"and more"].concat();
-    at_every_cut(&daemon, &opening, hello.len() - 1, |client| {
+    at_every_split(&daemon, &opening, hello.len() - 1, |client| {
         client.expect([b"a", &opening[..]].concat());
     });
 }
@@ -82,16 +82,16 @@ fn hellos_of_extreme_shapes_are_read() {
 #[test]
 fn an_undecided_earlier_route_is_waited_for() {
     let (daemon, _servers) = start("1m", &["prefix = 'GET /admin'", "prefix = 'GET'"]);
-    at_every_cut(&daemon, b"GET /admin", 9, |client| client.expect("aGET /admin"));
-    at_every_cut(&daemon, b"GET /about", 6, |client| client.expect("bGET /about"));
+    at_every_split(&daemon, b"GET /admin", 9, |client| client.expect("aGET /admin"));
+    at_every_split(&daemon, b"GET /about", 6, |client| client.expect("bGET /about"));
 }
 
 #[test]
 fn a_route_by_client_needs_no_bytes() {
     let (daemon, _servers) = start("off", &["client = '127.0.0.2/31'", ""]);
     let address = daemon.address("in");
-    assert_eq!(greeter(&connect_from("127.0.0.3", &address)), Some('a'));
-    assert_eq!(greeter(&connect_from("127.0.0.4", &address)), Some('b'));
+    assert_eq!(server_name(&connect_from("127.0.0.3", &address)), Some('a'));
+    assert_eq!(server_name(&connect_from("127.0.0.4", &address)), Some('b'));
 }
 
 #[test]
@@ -118,7 +118,7 @@ fn no_match_closes_and_is_counted() {
     for opening in [hello("example.org", &[]), b"plain text".into(), corrupt] {
         let client = daemon.connect("in");
         client.put(opening);
-        expect_turned_away(&client);
+        expect_closed_without_data(&client);
     }
     wait_for_refused(&daemon, "no_route", 3);
     assert_eq!(servers[0].accepted(), 0);
@@ -127,7 +127,7 @@ fn no_match_closes_and_is_counted() {
 #[test]
 fn a_silent_client_with_no_default_is_closed() {
     let (daemon, _servers) = start("50ms", &["sni = 'example.com'"]);
-    expect_turned_away(&daemon.connect("in"));
+    expect_closed_without_data(&daemon.connect("in"));
     daemon.wait_for_closed("in", "refused", 1);
 }
 
@@ -142,7 +142,7 @@ fn an_endless_hello_is_refused_in_bounded_memory() {
         let client = daemon.connect("in");
         client.put([22, 3, 1, 0, 4, 1, 0xff, 0xff, 0xff]);
         let _ = (0..1000).try_for_each(|_| (&client).write_all(&filler));
-        expect_turned_away(&client);
+        expect_closed_without_data(&client);
     }
     daemon.wait_for_closed("in", "refused", 2);
     assert!(daemon.peak_rss() < memory + 8 * MIB);
@@ -161,7 +161,7 @@ fn a_route_can_have_a_pipeline_with_a_framer_and_a_filter() {
     assert_eq!(client.rest(), b"keep 1\nkeep 3\n");
     let denied = daemon.connect("in");
     denied.put("other\n");
-    expect_turned_away(&denied);
+    expect_closed_without_data(&denied);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use pipewright::daemon::admin::report::ServerState::{Down, Up};
 
-use super::kit::{Udp, forward, listener, listener_on, member, wait_for_state};
+use super::helpers::{Udp, forward, listener, listener_on, server_status, wait_for_state};
 use crate::support::{Daemon, Server, count, random_bytes, wait_until};
 
 const LARGEST: usize = 65_507;
@@ -101,7 +101,7 @@ fn a_stream_leaves_as_datagrams_and_gets_replies_after_its_own_end() {
 }
 
 #[test]
-fn a_stream_that_ends_before_its_udp_server_is_dialled_is_closed_too() {
+fn a_stream_that_ends_before_its_udp_server_is_connected_is_closed_too() {
     let server = Udp::loopback();
     let pipeline = format!("['line', {}]", forward(&server.address()));
     let routes =
@@ -156,7 +156,7 @@ fn a_closed_port_ejects_its_server_and_the_client_moves_on() {
         daemon.wait_for_closed("in", "server_reset", refusals);
     }
     daemon.wait_for_log(&["server is down", "refused"]);
-    assert_eq!(member(&daemon, 0).connect_failures, 3);
+    assert_eq!(server_status(&daemon, 0).connect_failures, 3);
     client.round_trip_with(&open, "served");
 }
 
@@ -174,7 +174,7 @@ fn a_client_that_has_gone_costs_the_others_nothing() {
 }
 
 #[test]
-fn a_udp_health_check_wants_its_reply() {
+fn a_udp_health_check_requires_its_reply() {
     let server = Udp::loopback();
     let health = "{ interval = '20ms', timeout = '200ms', fall = 1, rise = 1, send = 'ping', expect = 'pong' }";
     let upstream = format!("[upstream.pool]\nservers = '{}'\nhealth = {health}", server.address());
@@ -182,6 +182,6 @@ fn a_udp_health_check_wants_its_reply() {
     wait_for_state(&daemon, 0, Down);
     wait_until("an answered check", || {
         server.send_to(b"pong", server.expect("ping")).unwrap();
-        !daemon.log_lines(&["server is up"]).is_empty() || member(&daemon, 0).state == Up
+        !daemon.log_lines(&["server is up"]).is_empty() || server_status(&daemon, 0).state == Up
     });
 }

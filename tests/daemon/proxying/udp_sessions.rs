@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitPidFlag, waitpid};
 
-use super::kit::{Udp, forward, in_namespace, member, wait_for_refused};
+use super::helpers::{Udp, forward, in_namespace, server_status, wait_for_refused};
 use super::udp::start;
 use crate::support::{Daemon, MIB, Server, count, wait_until};
 
@@ -93,7 +93,7 @@ fn a_flood_that_takes_every_local_port_is_not_the_servers_fault() {
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "2000 2009").unwrap();
         flood.iter().for_each(|client| client.put("flood"));
         daemon.wait_for_closed("in", "connect_failed", 20);
-        assert_eq!(member(&daemon, 0).connect_failures, 0);
+        assert_eq!(server_status(&daemon, 0).connect_failures, 0);
         assert_eq!(count(&daemon.listener("in").frames_dropped, "closed"), 20);
         (0..10).for_each(|_| _ = server.expect("flood"));
         assert_eq!(regular.round_trip_with(&server, "after"), session);
@@ -162,7 +162,7 @@ fn datagrams_received_before_a_stop_are_flushed() {
         let server = Server::tcp();
         let pipeline =
             format!("'line', {{ type = 'forward', to = '{}', per = '{per}' }}", server.address());
-        let config = super::kit::listener_on("udp://127.0.0.1:0", &pipeline, "");
+        let config = super::helpers::listener_on("udp://127.0.0.1:0", &pipeline, "");
         let mut daemon = Daemon::start(&config.replace("worker_threads = 2", "worker_threads = 1"));
         let client = Udp::client_of(daemon.socket_address("in"));
         let lines: Vec<_> = (0..150).map(|number| format!("{number}\n")).collect();
@@ -186,14 +186,15 @@ fn an_open_session_does_not_hold_up_a_stop() {
 }
 
 #[test]
-fn at_the_cap_a_source_of_dealt_frames_takes_the_place_of_a_quiet_one() {
+fn at_the_cap_a_new_per_frame_source_replaces_an_idle_session() {
     let server = Server::tcp();
     let pipeline = format!(
         "{{ type = 'ip_filter', deny = '127.0.0.2' }}, 'line', \
          {{ type = 'forward', to = '{}', per = 'frame' }}",
         server.address()
     );
-    let config = super::kit::listener_on("udp://127.0.0.1:0", &pipeline, "max_connections = 20");
+    let config =
+        super::helpers::listener_on("udp://127.0.0.1:0", &pipeline, "max_connections = 20");
     let daemon = Daemon::start(&config.replace("worker_threads = 2", "worker_threads = 1"));
     let address = daemon.socket_address("in");
     let regular = Udp::client_of(address);

@@ -7,8 +7,8 @@ use nix::sys::signal::Signal;
 use nix::unistd::{Gid, Group};
 use tempfile::TempDir;
 
-use super::kit::{
-    connect_from, expect_spliced_echo, expect_turned_away, forward, listener, listener_on,
+use super::helpers::{
+    connect_from, expect_closed_without_data, expect_spliced_echo, forward, listener, listener_on,
     own_address, proxy_v1, wait_for_refused,
 };
 use crate::support::{Daemon, Launch, Server, connect, echo, wait_until};
@@ -132,7 +132,7 @@ fn a_local_listener_sees_the_original_client() {
         server.address()
     ));
     let address = daemon.address("in");
-    expect_turned_away(&connect(&address));
+    expect_closed_without_data(&connect(&address));
     let client = connect_from("127.0.0.2", &address);
     server.accept().expect(proxy_v1(&own_address(&client).to_string(), &address));
 }
@@ -157,7 +157,7 @@ fn an_allow_list_keeps_unix_peers_out_and_a_deny_list_does_not() {
         Daemon::start(&listener_on("unix:${DIR}/in", &pipeline, ""))
     };
     let daemon = start("allow");
-    expect_turned_away(&daemon.connect("in"));
+    expect_closed_without_data(&daemon.connect("in"));
     wait_for_refused(&daemon, "ip_filter", 1);
     start("deny").connect("in").round_trip("admitted");
 }

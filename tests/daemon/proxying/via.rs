@@ -2,7 +2,9 @@
 
 use std::io::ErrorKind::ConnectionReset;
 
-use super::kit::{expect_spliced_echo, expect_turned_away, member, own_address, pool, proxy_v1};
+use super::helpers::{
+    expect_closed_without_data, expect_spliced_echo, own_address, pool, proxy_v1, server_status,
+};
 use crate::support::{Daemon, Server, Stream, echo, wait_until};
 
 const OK: &str = "HTTP/1.1 200 Connection established\r\nVia: test\r\n\r\n";
@@ -32,22 +34,22 @@ fn the_proxy_gets_the_target_as_written_and_bulk_is_spliced() {
 }
 
 #[test]
-fn the_servers_first_bytes_survive_any_cut_of_the_response() {
+fn the_servers_first_bytes_survive_any_split_of_the_response() {
     let (daemon, proxy) = start("servers = 'db.invalid:1'\nconnect_timeout = '1m'");
     // They look like a response themselves, and must not be taken for one.
     let early = "HTTP/1.1 403 From the server\r\n\r\n";
     let response = format!("HTTP/1.1 100 Continue\r\n\r\n{OK}{early}");
-    for cut in 0..response.len() {
-        let (client, before) = (daemon.connect("in"), member(&daemon, 0).bytes_received);
+    for split in 0..response.len() {
+        let (client, before) = (daemon.connect("in"), server_status(&daemon, 0).bytes_received);
         client.put("waits for the tunnel");
         client.finish();
         let tunnel = request_for(&proxy, "db.invalid:1");
-        tunnel.put(&response[..cut]);
-        let read = || member(&daemon, 0).bytes_received - before;
-        wait_until("the first part to be read", || read() == cut as u64);
-        tunnel.put(&response[cut..]);
+        tunnel.put(&response[..split]);
+        let read = || server_status(&daemon, 0).bytes_received - before;
+        wait_until("the first part to be read", || read() == split as u64);
+        tunnel.put(&response[split..]);
         tunnel.finish();
-        assert_eq!(client.rest(), early.as_bytes(), "cut at {cut}");
+        assert_eq!(client.rest(), early.as_bytes(), "cut at {split}");
         assert_eq!(tunnel.rest(), b"waits for the tunnel");
     }
 }
@@ -63,7 +65,7 @@ fn a_kill_during_the_connect_resets_both_sides() {
 }
 
 #[test]
-fn a_kill_during_the_connect_resets_a_server_that_is_owed_early_bytes() {
+fn a_kill_during_the_connect_resets_a_server_with_early_bytes_pending() {
     let proxy = Server::tcp();
     let daemon = Daemon::start(&format!(
         "[listener.in]\nbind = '127.0.0.1:0'\n\
@@ -97,8 +99,8 @@ fn a_bad_answer_fails_the_connect_and_none_of_it_reaches_the_client() {
         let tunnel = request_for(&proxy, "db.invalid:1");
         tunnel.put(answer);
         let _ = tunnel.shutdown(std::net::Shutdown::Write);
-        expect_turned_away(&client);
-        expect_turned_away(&tunnel);
+        expect_closed_without_data(&client);
+        expect_closed_without_data(&tunnel);
         daemon.wait_for_log(&["cannot connect", error]);
     }
 }
@@ -113,7 +115,7 @@ fn a_refusal_or_a_silence_moves_on_to_the_next_server() {
     let tunnel = request_for(&proxy, "c.invalid:1");
     tunnel.put(format!("{OK}hello"));
     client.expect("hello");
-    assert!(member(&daemon, 1).last_error.unwrap().contains("in time"));
+    assert!(server_status(&daemon, 1).last_error.unwrap().contains("in time"));
 }
 
 #[test]
@@ -125,7 +127,7 @@ fn proxy_headers_and_frames_go_inside_the_tunnel() {
         proxy.address()
     );
     let pipeline = "'line', { type = 'forward', to = 'pool' }";
-    let daemon = Daemon::start(&super::kit::listener(pipeline, &upstream));
+    let daemon = Daemon::start(&super::helpers::listener(pipeline, &upstream));
     let client = daemon.connect("in");
     client.put("abc\n");
     let tunnel = request_for(&proxy, "db.invalid:1");

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 struct Fault {
@@ -85,7 +85,7 @@ fn forward_still_delivers_both_ways_what_came_before_a_bad_frame() {
                 fault.framer,
                 server.address()
             ));
-            let open = || case.by_part(daemon.connect("front"), server.accept());
+            let open = || case.by_role(daemon.connect("front"), server.accept());
             let ((sender, receiver), bystander) = (open(), open());
             receiver.put(fault.good);
             sender.peek(&mut [std::mem::MaybeUninit::uninit()]).unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 const LIMIT: usize = 32 * MIB;
@@ -24,7 +24,12 @@ fn closed(daemon: &Daemon) -> usize {
 }
 
 /// Each of `clients` sends `bytes`, as far as it is let, and then stalls without reading.
-fn besiege(daemon: &Daemon, clients: usize, bytes: &[u8], overhead: usize) -> Vec<Stream> {
+fn stall_many_clients(
+    daemon: &Daemon,
+    clients: usize,
+    bytes: &[u8],
+    overhead: usize,
+) -> Vec<Stream> {
     let (address, before) = (daemon.address("front"), daemon.rss());
     let healthy = connect(&address);
     let stall = |number| {
@@ -59,26 +64,26 @@ fn besiege(daemon: &Daemon, clients: usize, bytes: &[u8], overhead: usize) -> Ve
 #[test]
 fn clients_that_stall_inside_large_frames_stay_within_the_limit() {
     let daemon = daemon("[{ type = 'line', max_frame = '128KiB' }, 'echo']");
-    let modest = daemon.connect("front");
-    modest.put("a small part");
-    let stalled = besiege(&daemon, 2000, &[b'x'; 120 * KIB], OVERHEAD);
+    let small_client = daemon.connect("front");
+    small_client.put("a small part");
+    let stalled = stall_many_clients(&daemon, 2000, &[b'x'; 120 * KIB], OVERHEAD);
     // Those who hold the most are closed, and it holds the least.
-    modest.put("\n");
-    modest.expect("a small part\n");
-    drop((stalled, modest));
+    small_client.put("\n");
+    small_client.expect("a small part\n");
+    drop((stalled, small_client));
     wait_until_empty(&daemon);
 }
 
 #[test]
 fn clients_that_never_read_stay_within_the_limit() {
     let daemon = daemon("['echo']");
-    drop(besiege(&daemon, 1500, &[b'x'; 300 * KIB], OVERHEAD + POOLS));
+    drop(stall_many_clients(&daemon, 1500, &[b'x'; 300 * KIB], OVERHEAD + POOLS));
     wait_until_empty(&daemon);
 }
 
 /// No holder is ever paused here, since none sends again.
 #[test]
-fn silent_holders_are_closed_for_the_sake_of_a_client_that_holds_nothing() {
+fn silent_clients_with_buffered_data_are_closed_when_another_client_sends() {
     let daemon = Daemon::start(
         "[runtime]\nbuffer_limit = '64KiB'\n\
          [listener.front]\nbind = '127.0.0.1:0'\npipeline = [{ type = 'line', max_frame = '2KiB' }, 'echo']",

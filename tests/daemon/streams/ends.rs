@@ -4,7 +4,7 @@ use std::io::Read;
 use std::thread;
 use std::time::Duration;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 /// The sender sends and shuts down writing; the receiver reads to the end, waits, and answers.
@@ -28,13 +28,13 @@ fn exchange(sender: &Stream, receiver: impl FnOnce() -> Stream, length: usize) {
 #[test]
 fn a_half_close_keeps_the_reply() {
     each(Case::all(), 6, |case| {
-        let rig = Rig::start(case);
-        let (sender, receiver) = rig.open();
+        let fixture = Fixture::start(case);
+        let (sender, receiver) = fixture.open();
         exchange(&sender, || receiver, MIB);
-        rig.daemon.wait_for_closed("front", &format!("{}_closed", case.sender_name()), 1);
-        rig.wait_until_empty();
-        rig.assert_spliced_only_if_it_may();
-        let front = rig.daemon.listener("front");
+        fixture.daemon.wait_for_closed("front", &format!("{}_closed", case.sender_name()), 1);
+        fixture.wait_until_empty();
+        fixture.assert_spliced_only_if_it_may();
+        let front = fixture.daemon.listener("front");
         assert_eq!([front.bytes_in, front.bytes_out, front.bytes_lost], [1 << 20, 1 << 20, 0]);
     });
 }
@@ -46,17 +46,17 @@ fn a_half_close_before_the_server_has_connected_keeps_the_reply() {
             // The end of the small ones reaches the daemon while it waits.
             for length in [0, KIB, MIB] {
                 scope.spawn(move || {
-                    let rig = Rig::start(case);
-                    let filler = hold_connects(&rig.server);
+                    let fixture = Fixture::start(case);
+                    let filler = hold_connects(&fixture.server);
                     let receiver = || {
-                        wait_until("the client", || !rig.daemon.connections().is_empty());
+                        wait_until("the client", || !fixture.daemon.connections().is_empty());
                         thread::sleep(Duration::from_millis(50));
-                        assert_eq!(rig.daemon.upstream("back").servers[0].connections_total, 0);
-                        let_through(&rig.server, filler);
-                        rig.server.accept()
+                        assert_eq!(fixture.daemon.upstream("back").servers[0].connections_total, 0);
+                        let_through(&fixture.server, filler);
+                        fixture.server.accept()
                     };
-                    exchange(&connect(&rig.address), receiver, length);
-                    rig.wait_until_empty();
+                    exchange(&connect(&fixture.address), receiver, length);
+                    fixture.wait_until_empty();
                 });
             }
         });
@@ -72,7 +72,7 @@ fn echo_answers_in_full_after_a_half_close() {
             "[listener.echo]\nbind = '{bind}'\npipeline = [{handlers} 'echo']"
         ));
         let (client, bytes) = (daemon.connect("echo"), random_lines(1, 4 * MIB));
-        complete(&client, &client, &bytes, 0, 0);
+        finish_transfer(&client, &client, &bytes, 0, 0);
         daemon.wait_for_closed("echo", "client_closed", 1);
     });
 }
@@ -81,8 +81,8 @@ fn echo_answers_in_full_after_a_half_close() {
 fn a_hang_up_waits_for_the_data_before_it() {
     let bytes = random_lines(3, 8 * MIB);
     each(Case::all(), 4, |case| {
-        let rig = Rig::start(case);
-        let (sender, receiver) = rig.open_narrow();
+        let fixture = Fixture::start(case);
+        let (sender, receiver) = fixture.open_with_small_window();
         thread::scope(|scope| {
             let bytes = &bytes;
             scope.spawn(move || sender.put(bytes));
@@ -95,25 +95,25 @@ fn a_hang_up_waits_for_the_data_before_it() {
         });
         assert_eq!(receiver.rest(), b"");
         drop(receiver);
-        rig.wait_until_empty();
-        rig.assert_spliced_only_if_it_may();
-        assert_eq!(rig.daemon.listener("front").bytes_lost, 0);
+        fixture.wait_until_empty();
+        fixture.assert_spliced_only_if_it_may();
+        assert_eq!(fixture.daemon.listener("front").bytes_lost, 0);
     });
 }
 
 #[test]
 fn a_reply_survives_a_peer_that_closes_on_a_sender() {
     each(Case::all(), 4, |case| {
-        let rig = Rig::with(case, Settings::SMALL_BUFFERS);
-        let (sender, receiver) = rig.open();
-        rig.warm_up(&sender, &receiver);
-        offer(&sender, &random_lines(4, 64 * KIB), || has_stall(&rig.daemon));
+        let fixture = Fixture::with(case, Settings::SMALL_BUFFERS);
+        let (sender, receiver) = fixture.open();
+        fixture.warm_up(&sender, &receiver);
+        send_until_stalled(&sender, &random_lines(4, 64 * KIB), || has_stall(&fixture.daemon));
         receiver.put("too large\n");
         drop(receiver);
         assert_eq!(sender.drain().0, b"too large\n");
         drop(sender);
-        rig.wait_until_empty();
-        rig.daemon.wait_for_log(&["WARN", "lost_bytes="]);
+        fixture.wait_until_empty();
+        fixture.daemon.wait_for_log(&["WARN", "lost_bytes="]);
     });
 }
 
@@ -122,28 +122,29 @@ const HALF_CLOSE: Settings = Settings { listener: "half_close_timeout = '1s'", u
 #[test]
 fn half_closed_connections_do_not_leak() {
     each(Case::all().filter(|case| case.mode != Mode::Copy), 10, |case| {
-        let rig = Rig::with(case, HALF_CLOSE);
-        let baseline = rig.daemon.descriptors();
+        let fixture = Fixture::with(case, HALF_CLOSE);
+        let baseline = fixture.daemon.descriptors();
         let leave_silent = |number| {
-            let (sender, receiver) = rig.open();
+            let (sender, receiver) = fixture.open();
             if number == 0 {
-                rig.warm_up(&sender, &receiver);
+                fixture.warm_up(&sender, &receiver);
             }
             receiver
         };
         let clients = if case.mode == Mode::Splice { 200 } else { 20 };
         let _silent: Vec<_> = (0..clients).map(leave_silent).collect();
-        rig.daemon.wait_for_closed("front", "half_close_timeout", clients);
-        rig.wait_until_empty();
-        wait_until("descriptors to return", || rig.daemon.descriptors() <= baseline);
+        fixture.daemon.wait_for_closed("front", "half_close_timeout", clients);
+        fixture.wait_until_empty();
+        wait_until("descriptors to return", || fixture.daemon.descriptors() <= baseline);
     });
 }
 
 #[test]
 fn a_half_closed_connection_that_moves_data_lives() {
     each(Case::all(), 30, |case| {
-        let rig = Rig::with(case, Settings { listener: "half_close_timeout = '3s'", upstream: "" });
-        let (sender, receiver) = rig.open();
+        let fixture =
+            Fixture::with(case, Settings { listener: "half_close_timeout = '3s'", upstream: "" });
+        let (sender, receiver) = fixture.open();
         receiver.finish();
         assert_eq!(sender.rest(), b"");
         for _ in 0..35 {
@@ -151,22 +152,22 @@ fn a_half_closed_connection_that_moves_data_lives() {
             receiver.expect("tick\n");
             thread::sleep(Duration::from_millis(100));
         }
-        assert_eq!(rig.daemon.listener("front").connections_open, 1);
+        assert_eq!(fixture.daemon.listener("front").connections_open, 1);
     });
 }
 
 #[test]
 fn a_hang_up_behind_a_reader_that_never_reads_times_out() {
     each(Case::all().filter(|case| !case.is_chained && case.mode != Mode::Copy), 16, |case| {
-        let rig = Rig::with(case, HALF_CLOSE);
-        let (sender, receiver) = rig.open_narrow();
+        let fixture = Fixture::with(case, HALF_CLOSE);
+        let (sender, receiver) = fixture.open_with_small_window();
         receiver.finish();
         assert_eq!((&sender).read(&mut [0]).unwrap(), 0);
         // This ends when the daemon gives up.
         let block = random_lines(5, 64 * KIB);
         while sender.send(&block).is_ok() {}
-        rig.daemon.wait_for_closed("front", "half_close_timeout", 1);
-        rig.wait_until_empty();
+        fixture.daemon.wait_for_closed("front", "half_close_timeout", 1);
+        fixture.wait_until_empty();
         if case.receiver_family() == Family::Tcp {
             assert!(receiver.drain().1.is_some(), "a stream that was cut short looks complete");
         }

@@ -6,7 +6,7 @@ use std::thread;
 
 use pipewright::daemon::admin::report::Stalled;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 /// Of a length that no buffer divides, so that a lost or repeated buffer shows.
@@ -24,16 +24,16 @@ fn assert_grew_little(daemon: &Daemon, before: usize) {
 #[test]
 fn a_stalled_reader_pauses_the_sender() {
     each(Case::all(), 6, |case| {
-        let (rig, block) = (Rig::start(case), block());
-        let (before, (sender, receiver)) = (rig.daemon.rss(), rig.open());
-        let sent = offer(&sender, &block, || has_stall(&rig.daemon));
-        assert_grew_little(&rig.daemon, before);
-        let stalled = case.by_part(Stalled::Client, Stalled::Server).1;
-        assert!(rig.daemon.connections().iter().any(|open| open.stalled == Some(stalled)));
+        let (fixture, block) = (Fixture::start(case), block());
+        let (before, (sender, receiver)) = (fixture.daemon.rss(), fixture.open());
+        let sent = send_until_stalled(&sender, &block, || has_stall(&fixture.daemon));
+        assert_grew_little(&fixture.daemon, before);
+        let stalled = case.by_role(Stalled::Client, Stalled::Server).1;
+        assert!(fixture.daemon.connections().iter().any(|open| open.stalled == Some(stalled)));
         receiver.put("the other direction is free\n");
         sender.expect("the other direction is free\n");
-        complete(&sender, &receiver, &block, sent, 4);
-        rig.assert_spliced_only_if_it_may();
+        finish_transfer(&sender, &receiver, &block, sent, 4);
+        fixture.assert_spliced_only_if_it_may();
     });
 }
 
@@ -43,13 +43,13 @@ fn a_gibibyte_follows_a_stall_intact() {
         [Mode::Splice, Mode::Copy].map(|mode| Case { mode, ..Case::PLAIN }).into_iter(),
         1,
         |case| {
-            let (rig, block) = (Rig::start(case), block());
-            let (before, (sender, receiver)) = (rig.daemon.rss(), rig.open());
-            let sent = offer(&sender, &block, || has_stall(&rig.daemon));
-            complete(&sender, &receiver, &block, sent, (1024 * MIB - sent) / block.len());
-            assert_grew_little(&rig.daemon, before);
-            let mostly_spliced = rig.spliced() > 512 << 20;
-            assert_eq!(mostly_spliced, case.mode == Mode::Splice, "{} spliced", rig.spliced());
+            let (fixture, block) = (Fixture::start(case), block());
+            let (before, (sender, receiver)) = (fixture.daemon.rss(), fixture.open());
+            let sent = send_until_stalled(&sender, &block, || has_stall(&fixture.daemon));
+            finish_transfer(&sender, &receiver, &block, sent, (1024 * MIB - sent) / block.len());
+            assert_grew_little(&fixture.daemon, before);
+            let mostly_spliced = fixture.spliced() > 512 << 20;
+            assert_eq!(mostly_spliced, case.mode == Mode::Splice, "{} spliced", fixture.spliced());
         },
     );
 }
@@ -57,12 +57,13 @@ fn a_gibibyte_follows_a_stall_intact() {
 #[test]
 fn frames_of_one_byte_are_held_back_too() {
     each(Case::all().filter(|case| case.mode == Mode::Lines), 5, |case| {
-        let (rig, block) = (Rig::with(case, Settings::SMALL_BUFFERS), b"a\nb\nc\n".repeat(10_001));
-        let (before, (sender, receiver)) = (rig.daemon.rss(), rig.open());
+        let (fixture, block) =
+            (Fixture::with(case, Settings::SMALL_BUFFERS), b"a\nb\nc\n".repeat(10_001));
+        let (before, (sender, receiver)) = (fixture.daemon.rss(), fixture.open());
         sender.set_send_buffer_size(64 * KIB).unwrap();
-        let sent = offer(&sender, &block, || has_stall(&rig.daemon));
-        complete(&sender, &receiver, &block, sent, 1);
-        assert_grew_little(&rig.daemon, before);
+        let sent = send_until_stalled(&sender, &block, || has_stall(&fixture.daemon));
+        finish_transfer(&sender, &receiver, &block, sent, 1);
+        assert_grew_little(&fixture.daemon, before);
     });
 }
 
@@ -75,8 +76,8 @@ fn echo_pauses_a_client_that_does_not_read() {
             let (daemon, block) = (Daemon::start(&format!("{config}\n{socket}")), block());
             let (before, client) = (daemon.rss(), daemon.connect("echo"));
             client.set_send_buffer_size(64 * KIB).unwrap();
-            let sent = offer(&client, &block, || has_stall(&daemon));
-            complete(&client, &client, &block, sent, 1);
+            let sent = send_until_stalled(&client, &block, || has_stall(&daemon));
+            finish_transfer(&client, &client, &block, sent, 1);
             assert_grew_little(&daemon, before);
         }
     }
@@ -85,22 +86,22 @@ fn echo_pauses_a_client_that_does_not_read() {
 #[test]
 fn a_pending_connect_pauses_the_client() {
     each(Case::all().filter(|case| case.sender == Side::Client), 15, |case| {
-        let (rig, block) = (Rig::start(case), block());
-        let filler = hold_connects(&rig.server);
-        let (before, client) = (rig.daemon.rss(), connect(&rig.address));
-        let sent = offer(&client, &block, || !rig.daemon.connections().is_empty());
-        assert_grew_little(&rig.daemon, before);
-        let_through(&rig.server, filler);
-        complete(&client, &rig.server.accept(), &block, sent, 1);
+        let (fixture, block) = (Fixture::start(case), block());
+        let filler = hold_connects(&fixture.server);
+        let (before, client) = (fixture.daemon.rss(), connect(&fixture.address));
+        let sent = send_until_stalled(&client, &block, || !fixture.daemon.connections().is_empty());
+        assert_grew_little(&fixture.daemon, before);
+        let_through(&fixture.server, filler);
+        finish_transfer(&client, &fixture.server.accept(), &block, sent, 1);
     });
 }
 
 #[test]
 fn a_bulk_stream_does_not_starve_pings() {
     each(Case::all(), 1, |case| {
-        let (rig, block, is_done) = (Rig::start(case), block(), AtomicBool::new(false));
-        let ((bulk_sender, bulk_receiver), (pinger, ponger)) = (rig.open(), rig.open());
-        rig.warm_up(&bulk_sender, &bulk_receiver);
+        let (fixture, block, is_done) = (Fixture::start(case), block(), AtomicBool::new(false));
+        let ((bulk_sender, bulk_receiver), (pinger, ponger)) = (fixture.open(), fixture.open());
+        fixture.warm_up(&bulk_sender, &bulk_receiver);
         thread::scope(|scope| {
             scope.spawn(|| {
                 wait_until("the pings to be answered", || {
@@ -129,18 +130,18 @@ fn the_tail_of_a_burst_arrives_without_more_input() {
     use nix::sys::signal::Signal;
     let roomy = r#"socket = { recv_buffer = "2MiB" }"#;
     each(Case::all(), 4, |case| {
-        let (rig, block) =
-            (Rig::with(case, Settings { listener: roomy, upstream: roomy }), block());
-        let (sender, receiver) = rig.open();
+        let (fixture, block) =
+            (Fixture::with(case, Settings { listener: roomy, upstream: roomy }), block());
+        let (sender, receiver) = fixture.open();
         sender.set_send_buffer_size(2 * MIB).unwrap();
         transfer(&sender, &receiver, b"connected\n");
         // So that all of the burst is there when the daemon first looks.
-        rig.daemon.signal(Signal::SIGSTOP);
-        let sent = offer(&sender, &block, || true);
-        rig.daemon.signal(Signal::SIGCONT);
+        fixture.daemon.signal(Signal::SIGSTOP);
+        let sent = send_until_stalled(&sender, &block, || true);
+        fixture.daemon.signal(Signal::SIGCONT);
         let burst = block.repeat(sent / block.len() + 1);
         let whole_lines = burst[..sent].iter().rposition(|&byte| byte == b'\n').unwrap() + 1;
         receiver.expect(&burst[..whole_lines]);
-        rig.assert_spliced_only_if_it_may();
+        fixture.assert_spliced_only_if_it_may();
     });
 }

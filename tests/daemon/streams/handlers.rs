@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 fn listener(more: &str) -> Daemon {
@@ -31,19 +31,19 @@ fn idle_closes_both_ends_of_a_silent_connection() {
 }
 
 #[test]
-fn idle_spares_a_connection_that_splices_or_is_paused() {
+fn idle_keeps_a_connection_that_splices_or_is_paused() {
     let server = Server::tcp();
     let daemon = proxy("{ type = 'idle', read = '2s' }", &server);
     let [busy, paused] = [(); 2].map(|()| (daemon.connect("front"), server.accept()));
     let block = random_bytes(1, 256 * KIB);
-    let sent = offer(&paused.0, &block, || has_stall(&daemon));
+    let sent = send_until_stalled(&paused.0, &block, || has_stall(&daemon));
     let (spliced, start) = (daemon.listener("front").bytes_spliced, Instant::now());
     while start.elapsed() < Duration::from_millis(2500) {
         transfer(&busy.0, &busy.1, &block);
         thread::sleep(Duration::from_millis(50));
     }
     assert!(daemon.listener("front").bytes_spliced > spliced);
-    complete(&paused.0, &paused.1, &block, sent, 0);
+    finish_transfer(&paused.0, &paused.1, &block, sent, 0);
 }
 
 #[test]
@@ -73,11 +73,11 @@ fn logging_shows_a_connection_from_start_to_end_as_text() {
 fn throttle_holds_each_direction_to_its_rate_and_loses_nothing() {
     let bytes = random_bytes(2, 600 * KIB);
     each(Case::all().take(2), 2, |case| {
-        let (server, key) = (Server::tcp(), case.by_part("read", "write").0);
+        let (server, key) = (Server::tcp(), case.by_role("read", "write").0);
         let daemon = proxy(&format!("{{ type = 'throttle', {key} = '1MiB' }}"), &server);
         let start = Instant::now();
-        let (sender, receiver) = case.by_part(daemon.connect("front"), server.accept());
-        complete(&sender, &receiver, &bytes, 0, 0);
+        let (sender, receiver) = case.by_role(daemon.connect("front"), server.accept());
+        finish_transfer(&sender, &receiver, &bytes, 0, 0);
         // A tenth of a second's worth may pass at once.
         assert!(start.elapsed() >= Duration::from_millis(480), "{:?}", start.elapsed());
     });

@@ -2,10 +2,10 @@
 
 mod bad_frames;
 mod buffer_limit;
-mod dialling;
+mod connecting;
 mod ends;
+mod fixture;
 mod flow;
 mod handlers;
 mod resets;
-mod rig;
 mod urgent;

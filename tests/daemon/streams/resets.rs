@@ -4,7 +4,7 @@ use std::io::ErrorKind::ConnectionReset;
 use std::thread;
 use std::time::Duration;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 /// A Unix socket is reset by closing it with input unread.
@@ -28,33 +28,34 @@ fn reason(case: Case) -> String {
 #[test]
 fn a_reset_arrives_as_a_reset_after_its_data() {
     each(Case::all(), 3, |case| {
-        let rig = Rig::start(case);
+        let fixture = Fixture::start(case);
         for is_bulk in [false, true] {
-            let ((sender, receiver), last) = (rig.open(), random_lines(1, KIB));
+            let ((sender, receiver), last) = (fixture.open(), random_lines(1, KIB));
             if is_bulk {
-                rig.warm_up(&sender, &receiver);
+                fixture.warm_up(&sender, &receiver);
             }
             sender.put(&last);
             abort(case, sender, &receiver);
             receiver.expect(&last);
             assert_eq!(receiver.drain(), (vec![], expected_end(case)));
         }
-        rig.daemon.wait_for_closed("front", &reason(case), 2);
-        rig.daemon.wait_for_log(&[&format!("connection broken by the {}", case.sender_name())]);
-        rig.wait_until_empty();
-        rig.assert_spliced_only_if_it_may();
+        fixture.daemon.wait_for_closed("front", &reason(case), 2);
+        fixture.daemon.wait_for_log(&[&format!("connection broken by the {}", case.sender_name())]);
+        fixture.wait_until_empty();
+        fixture.assert_spliced_only_if_it_may();
     });
 }
 
 #[test]
 fn a_reset_waits_for_a_slow_reader() {
     each(Case::all(), 6, |case| {
-        let rig = Rig::start(case);
-        let ((sender, receiver), last) = (rig.open_narrow(), random_lines(2, 48 * KIB));
+        let fixture = Fixture::start(case);
+        let ((sender, receiver), last) =
+            (fixture.open_with_small_window(), random_lines(2, 48 * KIB));
         sender.put(&last);
         // A reset destroys what its own side has not sent yet.
         wait_until("the daemon to read it all", || {
-            let front = rig.daemon.listener("front");
+            let front = fixture.daemon.listener("front");
             front.bytes_in.max(front.bytes_out) == last.len() as u64
         });
         abort(case, sender, &receiver);
@@ -70,18 +71,18 @@ fn a_reset_in_the_middle_of_a_bulk_stream_toward_it_is_not_a_clean_end() {
     const ROUNDS: u64 = 8;
     let block = random_lines(3, MIB);
     each(Case::all().filter(|case| case.receiver_family() == Family::Tcp), 2, |case| {
-        let rig = Rig::start(case);
+        let fixture = Fixture::start(case);
         for round in 0..ROUNDS as usize {
-            let (sender, receiver) = rig.open();
+            let (sender, receiver) = fixture.open();
             thread::scope(|scope| {
                 scope.spawn(|| while sender.send(&block).is_ok() {});
                 receiver.get(MIB / 2 + round * 100_000);
                 receiver.reset();
             });
         }
-        rig.wait_until_empty();
-        let reason = case.by_part("client_reset", "server_reset").1;
-        assert_eq!(count(&rig.daemon.listener("front").connections_closed, reason), ROUNDS);
+        fixture.wait_until_empty();
+        let reason = case.by_role("client_reset", "server_reset").1;
+        assert_eq!(count(&fixture.daemon.listener("front").connections_closed, reason), ROUNDS);
     });
 }
 
@@ -89,12 +90,12 @@ fn a_reset_in_the_middle_of_a_bulk_stream_toward_it_is_not_a_clean_end() {
 fn a_reset_does_not_wait_forever_for_a_reader_that_has_stopped() {
     let cases = Case::all().filter(|case| case.sender_family() == Family::Tcp);
     each(cases.filter(|case| case.mode != Mode::Copy), 12, |case| {
-        let rig = Rig::with(case, Settings::SMALL_BUFFERS);
-        let (open, half_closed) = (rig.open(), rig.open());
+        let fixture = Fixture::with(case, Settings::SMALL_BUFFERS);
+        let (open, half_closed) = (fixture.open(), fixture.open());
         half_closed.1.finish();
         let receivers = [open, half_closed].map(|(sender, receiver)| {
-            rig.warm_up(&sender, &receiver);
-            offer(&sender, &random_lines(4, 64 * KIB), || has_stall(&rig.daemon));
+            fixture.warm_up(&sender, &receiver);
+            send_until_stalled(&sender, &random_lines(4, 64 * KIB), || has_stall(&fixture.daemon));
             (sender, receiver)
         });
         // By now the half-closed one is waiting out its own, much longer, timeout.
@@ -103,9 +104,9 @@ fn a_reset_does_not_wait_forever_for_a_reader_that_has_stopped() {
             sender.reset();
             receiver
         });
-        rig.daemon.wait_for_closed("front", &reason(case), 2);
-        rig.wait_until_empty();
-        assert!(rig.daemon.listener("front").bytes_lost > 0);
+        fixture.daemon.wait_for_closed("front", &reason(case), 2);
+        fixture.wait_until_empty();
+        assert!(fixture.daemon.listener("front").bytes_lost > 0);
         for receiver in receivers {
             assert_eq!(receiver.drain().1, expected_end(case));
         }

@@ -4,7 +4,7 @@ use std::thread;
 
 use nix::sys::signal::Signal;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 fn from_tcp() -> impl Iterator<Item = Case> + Send {
@@ -14,27 +14,27 @@ fn from_tcp() -> impl Iterator<Item = Case> + Send {
 #[test]
 fn data_behind_an_urgent_byte_arrives() {
     each(from_tcp(), 3, |case| {
-        let rig = Rig::start(case);
+        let fixture = Fixture::start(case);
         for is_bulk in [false, true] {
-            let (sender, receiver) = rig.open();
+            let (sender, receiver) = fixture.open();
             transfer(&sender, &receiver, b"connected\n");
             if is_bulk {
-                rig.warm_up(&sender, &receiver);
+                fixture.warm_up(&sender, &receiver);
             }
             for round in 0..4 {
                 // Every other time, the daemon finds all three parts at once.
                 if round % 2 == 0 {
-                    rig.daemon.signal(Signal::SIGSTOP);
+                    fixture.daemon.signal(Signal::SIGSTOP);
                 }
                 sender.put("before ");
                 sender.send_out_of_band(b"!").unwrap();
                 sender.put("after\n");
-                rig.daemon.signal(Signal::SIGCONT);
+                fixture.daemon.signal(Signal::SIGCONT);
                 receiver.expect("before after\n");
             }
         }
-        rig.assert_spliced_only_if_it_may();
-        rig.daemon.wait_for_log(&["urgent"]);
+        fixture.assert_spliced_only_if_it_may();
+        fixture.daemon.wait_for_log(&["urgent"]);
     });
 }
 
@@ -42,9 +42,9 @@ fn data_behind_an_urgent_byte_arrives() {
 fn an_urgent_byte_in_a_bulk_stream_leaves_the_rest_intact() {
     let half = random_lines(1, MIB);
     each(from_tcp(), 3, |case| {
-        let rig = Rig::start(case);
-        let (sender, receiver) = rig.open();
-        rig.warm_up(&sender, &receiver);
+        let fixture = Fixture::start(case);
+        let (sender, receiver) = fixture.open();
+        fixture.warm_up(&sender, &receiver);
         thread::scope(|scope| {
             scope.spawn(|| {
                 sender.put(&half);
@@ -59,13 +59,13 @@ fn an_urgent_byte_in_a_bulk_stream_leaves_the_rest_intact() {
 #[test]
 fn an_end_right_behind_an_urgent_byte_arrives() {
     each(from_tcp(), 3, |case| {
-        let rig = Rig::start(case);
-        let (sender, receiver) = rig.open();
-        rig.warm_up(&sender, &receiver);
-        rig.daemon.signal(Signal::SIGSTOP);
+        let fixture = Fixture::start(case);
+        let (sender, receiver) = fixture.open();
+        fixture.warm_up(&sender, &receiver);
+        fixture.daemon.signal(Signal::SIGSTOP);
         sender.send_out_of_band(b"last\n!").unwrap();
         sender.finish();
-        rig.daemon.signal(Signal::SIGCONT);
+        fixture.daemon.signal(Signal::SIGCONT);
         assert_eq!(receiver.rest(), b"last\n");
     });
 }

@@ -20,7 +20,7 @@ pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
 
 /// The bound on every wait and on every socket call. Only a failing test reaches it.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Asks until there is an answer. `what` completes "gave up waiting for …".
 #[track_caller]
@@ -30,7 +30,7 @@ pub fn wait_for<T>(what: &str, mut answer: impl FnMut() -> Option<T>) -> T {
         if let Some(answer) = answer() {
             return answer;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        assert!(start.elapsed() < TIMEOUT, "gave up waiting for {what}");
         let pause = start.elapsed() / 8;
         thread::sleep(pause.clamp(Duration::from_millis(2), Duration::from_millis(100)));
     }

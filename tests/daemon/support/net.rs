@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use socket2::{SockAddr, Socket, Type};
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 /// A blocking TCP or Unix connection with timeouts. Two threads can share one by reference.
 #[derive(Debug)]
@@ -55,8 +55,8 @@ pub(super) fn socket_address(address: &str) -> SocketAddr {
 
 impl Stream {
     pub(super) fn new(socket: Socket) -> io::Result<Self> {
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
+        socket.set_read_timeout(Some(TIMEOUT))?;
+        socket.set_write_timeout(Some(TIMEOUT))?;
         if !socket.local_addr()?.is_unix() {
             socket.set_tcp_nodelay(true)?;
         }

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use socket2::{Socket, Type};
 
 use super::net::parse;
-use super::{PATIENCE, Port, Stream};
+use super::{Port, Stream, TIMEOUT};
 
 type Serve = Arc<dyn Fn(&Stream) + Send + Sync>;
 type Open = Arc<Mutex<HashMap<usize, Arc<Stream>>>>;
@@ -93,7 +93,7 @@ impl Server {
     /// The next connection, of a server with no closure.
     #[track_caller]
     pub fn accept(&self) -> Stream {
-        self.socket().set_read_timeout(Some(PATIENCE)).unwrap();
+        self.socket().set_read_timeout(Some(TIMEOUT)).unwrap();
         let (socket, _) = self.socket().accept().expect("no connection came");
         self.accepted.fetch_add(1, SeqCst);
         Stream::new(socket).unwrap()

@@ -44,7 +44,7 @@ pub fn launch_example(config: &str, variables: &[(&str, &str)]) -> Daemon {
 }
 
 /// Greets with its one-letter name, and then echoes.
-pub fn named(name: char) -> Server {
+pub fn named_server(name: char) -> Server {
     greeting(Server::tcp(), name)
 }
 
@@ -55,9 +55,9 @@ pub fn greeting(server: Server, name: char) -> Server {
     })
 }
 
-/// Which of the [`named`] servers is at the other end, if any.
+/// Which of the [`named_server`] servers is at the other end, if any.
 #[track_caller]
-pub fn greeter(stream: &Stream) -> Option<char> {
+pub fn server_name(stream: &Stream) -> Option<char> {
     use std::io::{ErrorKind, Read};
     let mut name = [0];
     match { stream }.read(&mut name) {
@@ -69,8 +69,8 @@ pub fn greeter(stream: &Stream) -> Option<char> {
 
 /// The servers that `clients` connections in a row reach, with `-` for none.
 #[track_caller]
-pub fn visits(address: &str, clients: usize) -> String {
-    (0..clients).map(|_| greeter(&crate::support::connect(address)).unwrap_or('-')).collect()
+pub fn servers_reached(address: &str, clients: usize) -> String {
+    (0..clients).map(|_| server_name(&crate::support::connect(address)).unwrap_or('-')).collect()
 }
 
 /// `source` is any address of the loopback network.
@@ -86,20 +86,20 @@ pub fn own_address(stream: &Stream) -> SocketAddr {
 
 /// Expects an end, clean or not, with no byte before it.
 #[track_caller]
-pub fn expect_turned_away(stream: &Stream) {
+pub fn expect_closed_without_data(stream: &Stream) {
     assert_eq!(stream.drain().0.escape_ascii().to_string(), "");
 }
 
 /// A server of the upstream `pool`.
 #[track_caller]
-pub fn member(daemon: &Daemon, index: usize) -> ServerStatus {
+pub fn server_status(daemon: &Daemon, index: usize) -> ServerStatus {
     daemon.upstream("pool").servers.remove(index)
 }
 
 #[track_caller]
 pub fn wait_for_state(daemon: &Daemon, index: usize, state: ServerState) {
     let what = format!("server {index} to be {state:?}");
-    wait_until(&what, || member(daemon, index).state == state);
+    wait_until(&what, || server_status(daemon, index).state == state);
 }
 
 /// Waits until the listener `in` has refused exactly `expected` clients for `reason`.
@@ -112,14 +112,14 @@ pub fn wait_for_refused(daemon: &Daemon, reason: &str, expected: u64) {
 
 /// Sends `bytes` to `in` on one connection for each offset, in two parts that the daemon reads
 /// apart. `check` then gets each connection. The daemon may have no other clients meanwhile.
-pub fn at_every_cut(daemon: &Daemon, bytes: &[u8], last_cut: usize, check: impl Fn(&Stream)) {
+pub fn at_every_split(daemon: &Daemon, bytes: &[u8], last_split: usize, check: impl Fn(&Stream)) {
     let address = daemon.address("in");
-    for cuts in Vec::from_iter(0..=last_cut).chunks(200) {
-        let expected = daemon.listener("in").bytes_in + cuts.iter().sum::<usize>() as u64;
-        let clients: Vec<_> = cuts.iter().map(|_| crate::support::connect(&address)).collect();
-        clients.iter().zip(cuts).for_each(|(client, &cut)| client.put(&bytes[..cut]));
+    for splits in Vec::from_iter(0..=last_split).chunks(200) {
+        let expected = daemon.listener("in").bytes_in + splits.iter().sum::<usize>() as u64;
+        let clients: Vec<_> = splits.iter().map(|_| crate::support::connect(&address)).collect();
+        clients.iter().zip(splits).for_each(|(client, &split)| client.put(&bytes[..split]));
         wait_until("the first parts to be read", || daemon.listener("in").bytes_in == expected);
-        clients.iter().zip(cuts).for_each(|(client, &cut)| client.put(&bytes[cut..]));
+        clients.iter().zip(splits).for_each(|(client, &split)| client.put(&bytes[split..]));
         clients.iter().for_each(&check);
     }
 }

@@ -5,8 +5,8 @@ use std::thread;
 
 use fastrand::Rng;
 
-use super::Lane;
-use super::console::Console;
+use super::Scenario;
+use super::control::SharedControl;
 use super::end::End;
 use super::payload::{Framing, payload};
 use super::route::Handling::{Converted, Copied, Framed, Spliced};
@@ -14,7 +14,7 @@ use super::route::Route;
 use super::route::Transport::{Local, Tcp, Unix};
 use crate::support::*;
 
-struct Conversations {
+struct PerConnection {
     route: Route,
     server: Server,
     dead: Port,
@@ -34,14 +34,14 @@ enum Fault {
     Kill,
 }
 
-pub fn lanes() -> impl Iterator<Item = Box<dyn Lane>> {
+pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
     let handlings = [Spliced, Copied, Framed, Converted];
-    let mut routes = Route::all("talk", &[Tcp, Unix, Local], &[Tcp, Unix], &handlings);
+    let mut routes = Route::all("stream", &[Tcp, Unix, Local], &[Tcp, Unix], &handlings);
     // Only these show every cut, so they get more of the faults.
-    routes.extend(Route::all("cut", &[Tcp], &[Tcp], &handlings));
+    routes.extend(Route::all("abort", &[Tcp], &[Tcp], &handlings));
     routes.into_iter().map(|route| {
         let server = if route.back == Tcp { Server::tcp() } else { Server::unix() };
-        Box::new(Conversations { route, server, dead: Port::reserve() }) as _
+        Box::new(PerConnection { route, server, dead: Port::reserve() }) as _
     })
 }
 
@@ -51,7 +51,7 @@ fn payloads(rng: &mut Rng) -> Vec<Vec<u8>> {
     (0..rng.usize(..most)).map(|number| payload(sender, number, 128 * KIB)).collect()
 }
 
-impl Conversations {
+impl PerConnection {
     /// The only connection that the server has yet to accept is this client's, which pairs them.
     fn open(&self, address: &str, rng: &mut Rng) -> [(Side, End); 2] {
         let (up, down, framing) = (payloads(rng), payloads(rng), self.route.server_framing());
@@ -68,7 +68,7 @@ impl Conversations {
     }
 
     /// A Unix socket, as under `local:`, has no reset.
-    fn can_tell(&self, side: Side, fault: Fault) -> bool {
+    fn can_detect(&self, side: Side, fault: Fault) -> bool {
         let Route { front, back, .. } = self.route;
         match (fault, side) {
             (Fault::Reset(_), _) => front == Tcp && back == Tcp,
@@ -77,7 +77,13 @@ impl Conversations {
         }
     }
 
-    fn play(&self, (side, mut end): (Side, End), fault: Option<Fault>, at: f64, kill: impl Fn()) {
+    fn run_end(
+        &self,
+        (side, mut end): (Side, End),
+        fault: Option<Fault>,
+        at: f64,
+        kill: impl Fn(),
+    ) {
         end.advance_to(at);
         match fault {
             Some(Fault::Reset(failing)) if failing == side => return end.reset(),
@@ -88,13 +94,13 @@ impl Conversations {
         let (missing, error) = (end.missing(), end.error);
         let is_right = match fault {
             None => missing == 0 && error.is_none(),
-            Some(fault) => missing == 0 || error.is_some() || !self.can_tell(side, fault),
+            Some(fault) => missing == 0 || error.is_some() || !self.can_detect(side, fault),
         };
         assert!(is_right, "{side:?} misses {missing} bytes, with error {error:?}, after {fault:?}");
     }
 }
 
-impl Lane for Conversations {
+impl Scenario for PerConnection {
     fn name(&self) -> String {
         self.route.name()
     }
@@ -105,19 +111,19 @@ impl Lane for Conversations {
         self.route.config("connection", &servers[usize::from(!is_mixed)..], rng)
     }
 
-    fn run(&self, console: &Console<'_>, address: &str, rng: &mut Rng) {
+    fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {
         let faults = [Fault::Reset(Side::Client), Fault::Reset(Side::Server), Fault::Kill];
-        let outcomes = if self.route.kind == "cut" { 3 } else { 6 };
+        let outcomes = if self.route.kind == "abort" { 3 } else { 6 };
         thread::scope(|scope| {
             for _ in 0..3 {
                 let (fault, at) = (faults.get(rng.usize(..outcomes)).copied(), rng.f64());
                 let ends = self.open(address, rng);
-                let is_doomed = matches!(fault, Some(Fault::Kill));
-                let id = is_doomed.then(|| console.open(&self.name()).pop().unwrap());
-                let kill = move || console.kill(id.unwrap());
+                let will_be_killed = matches!(fault, Some(Fault::Kill));
+                let id = will_be_killed.then(|| control.open(&self.name()).pop().unwrap());
+                let kill = move || control.kill(id.unwrap());
                 for end in ends {
-                    let play = move || self.play(end, fault, at, kill);
-                    thread::Builder::new().name(self.name()).spawn_scoped(scope, play).unwrap();
+                    let run_end = move || self.run_end(end, fault, at, kill);
+                    thread::Builder::new().name(self.name()).spawn_scoped(scope, run_end).unwrap();
                 }
             }
         });

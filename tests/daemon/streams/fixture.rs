@@ -64,19 +64,19 @@ impl Case {
     }
 
     pub fn sender_family(self) -> Family {
-        self.by_part(self.client, self.server).0
+        self.by_role(self.client, self.server).0
     }
 
     pub fn receiver_family(self) -> Family {
-        self.by_part(self.client, self.server).1
+        self.by_role(self.client, self.server).1
     }
 
     pub fn sender_name(self) -> &'static str {
-        self.by_part("client", "server").0
+        self.by_role("client", "server").0
     }
 
     /// Returns the sender's, and then the receiver's.
-    pub fn by_part<T>(self, client: T, server: T) -> (T, T) {
+    pub fn by_role<T>(self, client: T, server: T) -> (T, T) {
         match self.sender {
             Side::Client => (client, server),
             Side::Server => (server, client),
@@ -127,14 +127,14 @@ impl Settings<'_> {
 }
 
 /// The listener is `front`, and the upstream is `back`.
-pub struct Rig {
+pub struct Fixture {
     pub case: Case,
     pub daemon: Daemon,
     pub server: Server,
     pub address: String,
 }
 
-impl Rig {
+impl Fixture {
     pub fn start(case: Case) -> Self {
         Self::with(case, Settings::default())
     }
@@ -160,11 +160,11 @@ impl Rig {
 
     /// Opens a connection, and returns the sender's end and then the receiver's.
     pub fn open(&self) -> (Stream, Stream) {
-        self.case.by_part(connect(&self.address), self.server.accept())
+        self.case.by_role(connect(&self.address), self.server.accept())
     }
 
     /// The same, with a receiver whose TCP window is 4 KiB.
-    pub fn open_narrow(&self) -> (Stream, Stream) {
+    pub fn open_with_small_window(&self) -> (Stream, Stream) {
         let narrow = |socket: &socket2::Socket| socket.set_recv_buffer_size(4 * KIB);
         if self.case.sender == Side::Client {
             narrow(self.server.socket()).unwrap();
@@ -243,7 +243,11 @@ pub fn let_through(server: &Server, _filler: Stream) {
 }
 
 /// Offers a gibibyte of `block`, over and over, and returns how much was taken before `sender` stalled.
-pub fn offer(sender: &Stream, block: &[u8], mut is_stalled: impl FnMut() -> bool) -> usize {
+pub fn send_until_stalled(
+    sender: &Stream,
+    block: &[u8],
+    mut is_stalled: impl FnMut() -> bool,
+) -> usize {
     sender.set_write_timeout(Some(Duration::from_millis(100))).unwrap();
     let mut sent = 0;
     wait_until("the sender to stall", || {
@@ -256,7 +260,7 @@ pub fn offer(sender: &Stream, block: &[u8], mut is_stalled: impl FnMut() -> bool
             }
         }
     });
-    sender.set_write_timeout(Some(PATIENCE)).unwrap();
+    sender.set_write_timeout(Some(TIMEOUT)).unwrap();
     sent
 }
 
@@ -265,8 +269,8 @@ pub fn has_stall(daemon: &Daemon) -> bool {
     daemon.connections().iter().any(|connection| connection.stalled.is_some())
 }
 
-/// Goes on from an [`offer`] to the end of `more` further blocks, and checks all that arrives.
-pub fn complete(sender: &Stream, receiver: &Stream, block: &[u8], sent: usize, more: usize) {
+/// Goes on from an [`send_until_stalled`] to the end of `more` further blocks, and checks all that arrives.
+pub fn finish_transfer(sender: &Stream, receiver: &Stream, block: &[u8], sent: usize, more: usize) {
     thread::scope(|scope| {
         scope.spawn(|| {
             sender.put(&block[sent % block.len()..]);

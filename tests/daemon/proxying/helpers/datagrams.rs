@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use socket2::SockRef;
 
-use crate::support::{KIB, MIB, PATIENCE};
+use crate::support::{KIB, MIB, TIMEOUT};
 
 /// A blocking UDP socket with a timeout, for either end.
 pub struct Udp(UdpSocket);
@@ -17,7 +17,7 @@ impl Udp {
 
     pub fn on(address: &str) -> Self {
         let socket = UdpSocket::bind(address).unwrap();
-        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_read_timeout(Some(TIMEOUT)).unwrap();
         SockRef::from(&socket).set_recv_buffer_size(MIB).unwrap();
         Self(socket)
     }

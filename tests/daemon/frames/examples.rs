@@ -9,7 +9,7 @@ use pipewright::daemon::admin::report::ServerState;
 use super::assert_share;
 use super::bad_input::peer;
 use super::collector::{Collector, wait_for_lines};
-use super::traffic::{dropped, settled, udp_socket};
+use super::traffic::{dropped, udp_socket, wait_until_drained};
 use crate::support::{Daemon, Launch, MIB, Server, count, random_bytes, wait_until};
 
 const HL7: &str = include_str!("../../../config/examples/hl7.toml");
@@ -97,7 +97,7 @@ fn syslog_is_spread_evenly_and_a_restarted_collector_regains_its_share() {
     let message = format!("<13>app: {sent:07} ok\n");
     udp_socket().send_to(message.as_bytes(), datagrams.trim_start_matches("udp://")).unwrap();
     wait_for_lines(&collectors, sent + 1);
-    let status = settled(&daemon, "collectors", sent + 1);
+    let status = wait_until_drained(&daemon, "collectors", sent + 1);
     assert_eq!(dropped(&status), 0);
     let mut seen = vec![false; sent + 1];
     for (collector, server) in collectors.iter().zip(&status.servers) {
@@ -162,7 +162,7 @@ fn statsd_is_sharded_alike_by_two_instances_and_a_frozen_mirror_changes_nothing(
         assert!(shard(&second, &shards, &tagged).values().eq(owners.values()));
     }
     assert!(count(&second.upstream("next").frames_dropped, "queue_full") > 0);
-    assert_eq!(dropped(&settled(&second, "current", 2 * METRICS)), 0);
+    assert_eq!(dropped(&wait_until_drained(&second, "current", 2 * METRICS)), 0);
 
     let fifth = "servers = [\n  { name = 'statsd5', address = 'udp://${STATSD_5}' },";
     first.reload(&STATSD.replacen("servers = [", fifth, 1)).unwrap();

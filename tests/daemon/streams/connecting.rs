@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::support::*;
 
 fn proxy(server: &str, more: &str) -> Daemon {
@@ -60,13 +60,13 @@ fn closing_a_client_cancels_its_connect() {
 #[test]
 fn a_server_may_speak_first_and_end_at_once() {
     each(Case::all().filter(|case| case.sender == Side::Server), 3, |case| {
-        let rig = Rig::start(case);
+        let fixture = Fixture::start(case);
         for _ in 0..20 {
-            let (server, client) = rig.open();
+            let (server, client) = fixture.open();
             server.put("421 busy\n");
             drop(server);
             assert_eq!(client.rest(), b"421 busy\n");
         }
-        rig.wait_until_empty();
+        fixture.wait_until_empty();
     });
 }

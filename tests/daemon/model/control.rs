@@ -7,13 +7,13 @@ use pipewright::daemon::admin::report::Status;
 
 use crate::support::*;
 
-pub struct Console<'a> {
+pub struct SharedControl<'a> {
     daemon: Mutex<&'a Daemon>,
     /// With the time at which it was asked for.
     latest: Mutex<(Instant, Arc<Status>)>,
 }
 
-impl<'a> Console<'a> {
+impl<'a> SharedControl<'a> {
     pub fn new(daemon: &'a Daemon) -> Self {
         Self { daemon: daemon.into(), latest: (Instant::now(), Arc::default()).into() }
     }
@@ -23,7 +23,7 @@ impl<'a> Console<'a> {
         let called = Instant::now();
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
         if latest.0 <= called {
-            let daemon = *self.turn();
+            let daemon = *self.lock();
             *latest = (Instant::now(), daemon.status().into());
         }
         latest.1.clone()
@@ -31,13 +31,13 @@ impl<'a> Console<'a> {
 
     /// The ids of a listener's open connections, in rising order.
     pub fn open(&self, listener: &str) -> Vec<u64> {
-        let all = self.turn().connections().into_iter();
+        let all = self.lock().connections().into_iter();
         all.filter(|open| open.listener == listener).map(|open| open.id).collect()
     }
 
     /// The connection may have ended by itself.
     pub fn kill(&self, id: u64) {
-        let _ = self.turn().control().kill(id);
+        let _ = self.lock().control().kill(id);
     }
 
     /// For UDP, which has no end of its own but a timeout.
@@ -45,7 +45,7 @@ impl<'a> Console<'a> {
         self.open(listener).into_iter().for_each(|id| self.kill(id));
     }
 
-    fn turn(&self) -> MutexGuard<'_, &'a Daemon> {
+    fn lock(&self) -> MutexGuard<'_, &'a Daemon> {
         self.daemon.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

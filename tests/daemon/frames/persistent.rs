@@ -5,26 +5,26 @@ use std::time::{Duration, Instant};
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at, numbers_in};
-use super::traffic::{Load, all_written, offer, wait_until_paused};
-use super::{deal_to, dealing, list};
+use super::traffic::{Load, all_written, send_in_background, wait_until_paused};
+use super::{list, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, MIB, Server, random_bytes, wait_until};
 
 #[test]
 fn replies_are_dropped_whatever_they_hold() {
     for pipeline in ["", "pipeline = [{ type = 'line', max_frame = 10 }]"] {
         let server = Server::tcp();
-        let daemon = Daemon::start(&dealing(&format!("'{}'", server.address()), pipeline));
+        let daemon = Daemon::start(&per_frame_config(&format!("'{}'", server.address()), pipeline));
         let client = daemon.connect("in");
         client.put("first\n");
-        let standing = server.accept();
-        standing.expect("first\n");
-        standing.put(random_bytes(1, MIB));
-        standing.put(vec![b'x'; 3 * MIB]);
+        let connection = server.accept();
+        connection.expect("first\n");
+        connection.put(random_bytes(1, MIB));
+        connection.put(vec![b'x'; 3 * MIB]);
         wait_until("the replies to be read", || {
             daemon.upstream("out").reply_bytes_discarded == 4 * MIB as u64
         });
         client.put("second\n");
-        standing.expect("second\n");
+        connection.expect("second\n");
         client.finish();
         assert_eq!(client.rest(), b"");
     }
@@ -33,7 +33,7 @@ fn replies_are_dropped_whatever_they_hold() {
 #[test]
 fn connections_open_with_the_first_client_and_outlive_it() {
     let collector = Collector::start();
-    let config = dealing(&list([&collector]), "");
+    let config = per_frame_config(&list([&collector]), "");
     let daemon = Daemon::start(&config.replace("worker_threads = 2", "worker_threads = 1"));
     assert_eq!(daemon.upstream("out").servers[0].connections_total, 0);
     for number in 0..20 {
@@ -46,7 +46,7 @@ fn connections_open_with_the_first_client_and_outlive_it() {
 
 #[test]
 fn logging_shows_what_is_written_to_a_server() {
-    let (daemon, [collector]) = deal_to(
+    let (daemon, [collector]) = start_with_collectors(
         "pipeline = [{ type = 'line', ending = 'crlf' }, { type = 'logging', payload = 'text' }]",
     );
     daemon.connect("in").put("remarkable\n");
@@ -56,13 +56,14 @@ fn logging_shows_what_is_written_to_a_server() {
 
 #[test]
 fn heartbeats_come_between_frames_and_are_not_counted_as_frames() {
-    let (daemon, [collector]) =
-        deal_to("pipeline = ['line', { type = 'idle', write = '20ms', heartbeat = 'PING' }]");
+    let (daemon, [collector]) = start_with_collectors(
+        "pipeline = ['line', { type = 'idle', write = '20ms', heartbeat = 'PING' }]",
+    );
     let client = daemon.connect("in");
     wait_until("heartbeats", || collector.line_count() >= 2);
     // A stall leaves a frame half written for many periods.
     collector.freeze();
-    let sender = offer(client, numbered(0..200_000));
+    let sender = send_in_background(client, numbered(0..200_000));
     wait_until_paused(&daemon, 1);
     collector.thaw();
     assert!(sender.join().unwrap());
@@ -75,19 +76,19 @@ fn heartbeats_come_between_frames_and_are_not_counted_as_frames() {
 }
 
 #[test]
-fn a_server_that_falls_silent_is_redialled_and_one_that_replies_is_not() {
+fn a_server_that_falls_silent_is_reconnected_and_one_that_replies_is_not() {
     let server = Server::tcp();
     let pipeline = "pipeline = ['line', { type = 'idle', read = '2s' }]";
-    let daemon = Daemon::start(&dealing(&format!("'{}'", server.address()), pipeline));
+    let daemon = Daemon::start(&per_frame_config(&format!("'{}'", server.address()), pipeline));
     let client = daemon.connect("in");
-    let (standing, began) = (server.accept(), Instant::now());
+    let (connection, began) = (server.accept(), Instant::now());
     while began.elapsed().as_millis() < 2500 {
-        standing.put("alive\n");
+        connection.put("alive\n");
         client.put("frame\n");
-        standing.expect("frame\n");
+        connection.expect("frame\n");
         thread::sleep(Duration::from_millis(20));
     }
-    assert_eq!(standing.rest(), b"");
+    assert_eq!(connection.rest(), b"");
     let second = server.accept();
     client.put("again\n");
     second.expect("again\n");
@@ -96,7 +97,7 @@ fn a_server_that_falls_silent_is_redialled_and_one_that_replies_is_not() {
 #[test]
 fn a_throttled_connection_delivers_everything_no_faster_than_its_rate() {
     let (daemon, collectors) =
-        deal_to::<1>("pipeline = ['line', { type = 'throttle', write = '200KiB' }]");
+        start_with_collectors::<1>("pipeline = ['line', { type = 'throttle', write = '200KiB' }]");
     let began = Instant::now();
     daemon.connect("in").put(numbered(0..15_000));
     expect_each_once(&collectors, 0..15_000);
@@ -106,7 +107,7 @@ fn a_throttled_connection_delivers_everything_no_faster_than_its_rate() {
 
 #[test]
 fn a_server_that_keeps_hanging_up_gets_no_frame_twice() {
-    let (daemon, mut collectors) = deal_to::<2>("");
+    let (daemon, mut collectors) = start_with_collectors::<2>("");
     let load = Load::start(daemon.connect("in"));
     for _ in 0..4 {
         let before = collectors[0].line_count();

@@ -8,36 +8,36 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::Lane;
+use super::Scenario;
 use super::collector::{Collector, datagram_client};
-use super::console::Console;
-use super::payload::{Framing, origin, payload, piece, stall};
+use super::control::SharedControl;
+use super::payload::{Framing, origin, payload, random_length, random_pause};
 use super::route::Handling::{Converted, Framed};
 use super::route::Route;
 use super::route::Transport::{Local, Tcp, Udp, Unix};
 use crate::support::*;
 
-struct Dealing {
+struct PerFrame {
     route: Route,
     /// The first is in every config. In a storm it gets killed, and the others come and go.
     collectors: [Collector; 3],
 }
 
-pub fn lanes(sockets: &Path) -> impl Iterator<Item = Box<dyn Lane>> {
+pub fn scenarios(sockets: &Path) -> impl Iterator<Item = Box<dyn Scenario>> {
     let fronts = [Tcp, Unix, Local, Udp];
     let routes = [
-        Route::all("calm", &fronts, &[Tcp, Udp], &[Framed]),
-        Route::all("storm", &fronts, &[Tcp, Unix], &[Framed, Converted]),
+        Route::all("stable", &fronts, &[Tcp, Udp], &[Framed]),
+        Route::all("faulty", &fronts, &[Tcp, Unix], &[Framed, Converted]),
     ];
     routes.concat().into_iter().map(|route| {
         let start = |nth| Collector::start(route, &sockets.join(format!("{}-{nth}", route.name())));
-        Box::new(Dealing { route, collectors: [0, 1, 2].map(start) }) as _
+        Box::new(PerFrame { route, collectors: [0, 1, 2].map(start) }) as _
     })
 }
 
 /// The daemon's counts of frames.
 #[derive(Debug)]
-struct Books {
+struct FrameCounts {
     written_to_first: u64,
     written: u64,
     queued: u64,
@@ -45,9 +45,9 @@ struct Books {
     dropped: u64,
 }
 
-impl Dealing {
-    fn is_stormy(&self) -> bool {
-        self.route.kind == "storm"
+impl PerFrame {
+    fn has_server_faults(&self) -> bool {
+        self.route.kind == "faulty"
     }
 
     /// The most frames from a sender, and the longest. Toward UDP, a round fits in a socket's buffer.
@@ -59,12 +59,12 @@ impl Dealing {
         }
     }
 
-    fn books(&self, console: &Console<'_>) -> Books {
-        let (status, inner) = (console.status(), self.route.inner_name());
+    fn frame_counts(&self, control: &SharedControl<'_>) -> FrameCounts {
+        let (status, inner) = (control.status(), self.route.inner_name());
         let listener = status.listeners.iter().find(|listener| listener.name == inner).unwrap();
         let upstream = status.upstreams.iter().find(|up| up.name == self.name()).unwrap();
         let drops = listener.frames_dropped.values().chain(upstream.frames_dropped.values());
-        Books {
+        FrameCounts {
             written_to_first: upstream.servers[0].frames_written,
             written: upstream.frames_written,
             queued: upstream.frames_queued,
@@ -82,15 +82,15 @@ impl Dealing {
             let socket = datagram_client(address);
             for payload in &payloads {
                 socket.send(payload).unwrap();
-                thread::sleep(stall(&mut rng));
+                thread::sleep(random_pause(&mut rng));
             }
         } else {
             let (client, lines) = (connect(address), Framing::Lines.encode(&payloads));
             let mut rest = &lines[..lines.len() - rng.usize(..2) * rng.usize(1..4)];
             while !rest.is_empty() {
-                let length = rest.len().min(piece(&mut rng)).min(32 * KIB);
+                let length = rest.len().min(random_length(&mut rng)).min(32 * KIB);
                 client.put(rest.split_off(..length).unwrap());
-                thread::sleep(stall(&mut rng) * 4);
+                thread::sleep(random_pause(&mut rng) * 4);
             }
             client.finish();
             assert_eq!(client.rest(), b"");
@@ -101,23 +101,26 @@ impl Dealing {
     fn check_frames(&self, senders: &[u64]) {
         let mut seen = HashSet::new();
         for (nth, collector) in self.collectors.iter().enumerate() {
-            for haul in collector.take() {
-                assert!(!haul.is_torn || (self.is_stormy() && nth == 0), "a frame was torn");
+            for received in collector.take() {
+                assert!(
+                    !received.is_truncated || (self.has_server_faults() && nth == 0),
+                    "a frame was truncated"
+                );
                 let mut latest = HashMap::new();
-                for got in haul.payloads {
+                for got in received.payloads {
                     let (sender, number) = origin(&got).expect("a frame with no origin");
-                    assert!(senders.contains(&sender), "a frame from another lane or round");
+                    assert!(senders.contains(&sender), "a frame from another scenario or round");
                     assert!(got == payload(sender, number, self.bounds().1), "an altered frame");
                     assert!(seen.insert((sender, number)), "frame {number} came twice");
                     let is_in_order = latest.insert(sender, number) < Some(number);
-                    assert!(is_in_order || self.is_stormy(), "frame {number} came late");
+                    assert!(is_in_order || self.has_server_faults(), "frame {number} came late");
                 }
             }
         }
     }
 }
 
-impl Lane for Dealing {
+impl Scenario for PerFrame {
     fn name(&self) -> String {
         self.route.name()
     }
@@ -125,20 +128,20 @@ impl Lane for Dealing {
     fn config(&self, rng: &mut Rng) -> String {
         let mut servers: Vec<_> = self.collectors.iter().map(|each| &*each.address).collect();
         servers.retain(|&server| {
-            !self.is_stormy() || server == self.collectors[0].address || rng.bool()
+            !self.has_server_faults() || server == self.collectors[0].address || rng.bool()
         });
         self.route.config("frame", &servers, rng)
             + ["", "queue = '64KiB'\n"][rng.usize(..2)]
             + ["", "balance = 'least_connections'\n", "balance = 'hash'\n"][rng.usize(..3)]
     }
 
-    fn run(&self, console: &Console<'_>, address: &str, rng: &mut Rng) {
-        let (before, senders) = (self.books(console), [(); 3].map(|()| rng.u64(..)));
+    fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {
+        let (before, senders) = (self.frame_counts(control), [(); 3].map(|()| rng.u64(..)));
         let [first, others @ ..] = &self.collectors;
         let sent: u64 = thread::scope(|scope| {
             let sending = senders.map(|sender| scope.spawn(move || self.send(address, sender)));
             let mut pause = || thread::sleep(Duration::from_millis(rng.u64(..200)));
-            for _ in 0..if self.is_stormy() { 2 } else { 0 } {
+            for _ in 0..if self.has_server_faults() { 2 } else { 0 } {
                 pause();
                 first.kill(&mut pause);
             }
@@ -146,9 +149,9 @@ impl Lane for Dealing {
         });
 
         let now = wait_for(&format!("the counters to explain {sent} frames"), || {
-            let now = self.books(console);
+            let now = self.frame_counts(control);
             let explained = now.written + now.dropped - before.written - before.dropped;
-            (explained >= sent && now.queued == 0).then(|| self.books(console))
+            (explained >= sent && now.queued == 0).then(|| self.frame_counts(control))
         });
         let (written, dropped) = (now.written - before.written, now.dropped - before.dropped);
         assert_eq!(written + dropped, sent, "from {before:?} to {now:?}");
@@ -162,16 +165,17 @@ impl Lane for Dealing {
         let to_first = now.written_to_first - before.written_to_first;
         let at_others = || others.iter().map(Collector::count).sum::<u64>();
         wait_until("the written frames to arrive", || {
-            at_others() >= written - to_first && (self.is_stormy() || first.count() >= to_first)
+            at_others() >= written - to_first
+                && (self.has_server_faults() || first.count() >= to_first)
         });
-        if self.is_stormy() {
+        if self.has_server_faults() {
             // So that nothing of this round can arrive in the next.
             first.kill(|| ());
         }
         assert!(at_others() == written - to_first && first.count() <= to_first, "{now:?}");
         self.check_frames(&senders);
         if self.route.front == Udp {
-            console.kill_all(&self.name());
+            control.kill_all(&self.name());
         }
     }
 }
