@@ -1,4 +1,5 @@
-//! How fast each framer cuts and encodes, with no sockets involved: `cargo bench --bench framers`.
+//! How fast each framer decodes and encodes, with no sockets involved:
+//! `cargo bench --bench framers`.
 
 use std::hint::black_box;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ fn build<T: FramerOptions + DeserializeOwned>(options: &str) -> Arc<dyn Codec> {
     toml::from_str::<T>(options).unwrap().build().unwrap()
 }
 
-/// `line` comes first, as the yardstick.
+/// `line` comes first, as the baseline.
 fn framers(len: usize) -> [(&'static str, Arc<dyn Codec>); 10] {
     [
         ("line", build::<Line>("")),
@@ -36,7 +37,7 @@ fn framers(len: usize) -> [(&'static str, Arc<dyn Codec>); 10] {
     ]
 }
 
-/// A JSON object of short fields, which every framer can carry.
+/// A JSON object of short fields, which every framer can encode.
 fn payload(len: usize) -> Vec<u8> {
     let fields = br#""level":"info","status":200,"path":"/index.html","#;
     let mut payload = b"{".to_vec();
@@ -49,7 +50,7 @@ fn payload(len: usize) -> Vec<u8> {
     payload
 }
 
-/// Payload bytes a CPU-second, for `work` that says how many it handled.
+/// Payload bytes per CPU-second. `work` returns how many bytes it handled.
 fn rate(mut work: impl FnMut() -> usize) -> f64 {
     let cpu_time = || Duration::from(clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).unwrap());
     let (started, mut bytes) = (cpu_time(), 0);
@@ -59,7 +60,7 @@ fn rate(mut work: impl FnMut() -> usize) -> f64 {
     bytes as f64 / (cpu_time() - started).as_secs_f64()
 }
 
-/// The rates of cutting and of encoding.
+/// The rates of decoding and of encoding.
 fn measure(codec: &dyn Codec, payload: &[u8]) -> [f64; 2] {
     let count = (2 * READ).div_ceil(payload.len());
     let mut wire = Vec::new();
@@ -93,7 +94,7 @@ fn median(mut rates: Vec<f64>) -> f64 {
 fn main() {
     for len in [100, 1 << 20] {
         let (payload, framers) = (payload(len), framers(len));
-        // Each round measures every framer, so that a drift in speed hits all alike.
+        // Each round measures every framer, so that a drift in machine speed affects all equally.
         let round = |_| framers.each_ref().map(|(_, codec)| measure(&**codec, &payload));
         let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
 

@@ -1,6 +1,7 @@
-//! What a message and an idle connection cost the heap.
+//! Heap allocations per message, and heap memory per idle connection.
 //!
-//! Each test turns a real loop by hand, on real loopback sockets, and counts for its own thread.
+//! Each test steps a real event loop on loopback sockets, and counts only its own thread's
+//! allocations.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -114,7 +115,7 @@ impl Fixture {
         nonblocking(self.turn_until(|fixture| fixture.server.accept().ok()).0)
     }
 
-    /// Sends one thing into `from`, and sees that the other comes out of `to`.
+    /// Writes `sent` to `from`, and checks that `expected` is read from `to`.
     fn pass(&mut self, mut from: &TcpStream, mut sent: &[u8], mut to: &TcpStream, expected: &[u8]) {
         let mut length = 0;
         self.turn_until(|fixture| {

@@ -1,4 +1,4 @@
-//! The seven workloads, their targets, and the table that sets pipewright against its peers.
+//! The seven workloads, their targets, and the table that compares pipewright with its peers.
 
 use clap::ValueEnum;
 
@@ -140,7 +140,8 @@ impl Comparison<'_> {
             peers.iter().max_by(|a, b| (sign * a.median()).total_cmp(&(sign * b.median())))?;
         let ratio = outcome.median() / best.median();
         let against = format!("{ratio:.2} × {}", best.candidate.server.name);
-        // Churn's target is for a worker that accepts, as the peers' do.
+        // The churn target applies only with `boss_threads = 0`, since the peers accept on their
+        // worker.
         if outcome.candidate.threads.boss == Some(1) {
             return Some([against, String::new(), String::new()]);
         }

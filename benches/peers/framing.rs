@@ -1,4 +1,4 @@
-//! The framings on the wire, written apart from pipewright's so that they can check it.
+//! The framings, implemented separately from pipewright's so that they can check it.
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Framing {

@@ -12,9 +12,9 @@ pub const DESCRIPTORS: u64 = 18_000;
 pub struct Machine {
     pub model: String,
     pub kernel: String,
-    /// It sets much of the cost of a bulk stream.
+    /// Much of a bulk stream's cost depends on it.
     pub congestion_control: String,
-    /// The load runs on the last.
+    /// The load generator runs on the last CPU.
     cpus: Vec<usize>,
 }
 
@@ -55,7 +55,7 @@ impl Machine {
         self.cpus.len()
     }
 
-    /// A CPU for each worker, as `taskset` lists them. The load's own is the last to be given out.
+    /// A CPU for each worker, as `taskset` lists them. The load generator's CPU is used last.
     pub fn server_cpus(&self, workers: usize) -> String {
         self.cpus.iter().take(workers).map(usize::to_string).collect::<Vec<_>>().join(",")
     }

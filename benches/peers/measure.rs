@@ -1,4 +1,4 @@
-//! The method: interleaved rounds, each giving every entrant one measured turn.
+//! The method: interleaved rounds, each giving every candidate one measured turn.
 
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
@@ -23,7 +23,7 @@ pub struct Candidate<'a> {
     pub job: Job,
     pub threads: Threads,
     pub tuning: Tuning,
-    /// Tells apart the entrants that share a server.
+    /// Distinguishes candidates that share a server.
     pub case: String,
 }
 
@@ -35,8 +35,9 @@ impl Candidate<'_> {
         }
     }
 
-    /// A process serves one turn, so that no round inherits another's heap, unless its warm-up
-    /// is too long to repeat. Memory that has once grown cannot be measured again.
+    /// Each turn gets a new process, so that no round inherits another's heap. Netty is reused,
+    /// because its warm-up is too long to repeat, except to measure memory growth, which needs a
+    /// new process.
     fn keeps_its_process(&self) -> bool {
         self.server.kind == Kind::Netty && !matches!(self.job, Job::IdleMemory)
     }
@@ -47,7 +48,8 @@ impl Candidate<'_> {
 pub struct Sample {
     /// Work per CPU-second; for the idle jobs, bytes a connection or CPU-seconds a second.
     pub figure: f64,
-    /// The server's CPU time over the elapsed time. Well under 1, the load was the limit.
+    /// The server's CPU time over the elapsed time. Well under 1, the load generator was the
+    /// bottleneck.
     pub busy: Option<f64>,
     pub p50: Option<f64>,
     pub p99: Option<f64>,
@@ -93,7 +95,7 @@ impl Method<'_> {
             candidates.iter().map(|candidate| Outcome { candidate, samples: Vec::new() }).collect();
         let mut kept: Vec<Option<Session>> = candidates.iter().map(|_| None).collect();
         for round in 0..self.rounds {
-            // Each round starts with another entrant, so that none always goes first.
+            // Each round starts with a different candidate, so that none always goes first.
             for index in (0..candidates.len()).map(|position| (position + round) % candidates.len())
             {
                 let candidate = &candidates[index];
@@ -116,7 +118,7 @@ impl Method<'_> {
         sample
     }
 
-    /// Keeps one entrant under load, with its pid alone on standard output.
+    /// Keeps one candidate under load, with its pid alone on standard output.
     pub fn hold(&self, candidate: &Candidate, duration: Duration) -> Result<()> {
         let mut session = Session::start(candidate, self.machine)?;
         eprintln!("holding {} for {duration:?}; its pid is", candidate.label());
@@ -145,7 +147,7 @@ struct Session {
 impl Session {
     fn start(candidate: &Candidate, machine: &Machine) -> Result<Self> {
         let addresses = Addresses::allocate(candidate.job)?;
-        // The backends listen first, for a server that dials them as it starts.
+        // The backends listen first, for a server that connects to them as it starts.
         let load = load::prepare(candidate.job, &addresses)?;
         let directory = tempfile::tempdir()?;
         let command = candidate.server.command(
@@ -216,7 +218,8 @@ impl Session {
         Ok(Sample { figure: cpu.div_duration_f64(turn), ..Sample::default() })
     }
 
-    /// One more round trip on each: a connection that was closed would have cost nothing.
+    /// Makes one more round trip on each connection, since a closed one would make the server look
+    /// cheap.
     fn prove_connections_live(&mut self) -> Result<()> {
         self.load.run(Duration::ZERO).map(drop)
     }

@@ -33,7 +33,7 @@ pub enum Job {
     },
 }
 
-/// How frames come in, and how they are dealt out.
+/// The framing and balancing of a per-frame job.
 #[derive(Clone, Copy, PartialEq)]
 pub struct FrameJob {
     pub input: Framing,
@@ -44,7 +44,7 @@ pub struct FrameJob {
 }
 
 impl FrameJob {
-    /// Lines of 100 bytes with their LF, dealt in turn to two backends.
+    /// Lines of 100 bytes with their LF, sent round robin to two backends.
     pub const LINES: Self = Self {
         input: Framing::Line,
         output: Framing::Line,

@@ -1,4 +1,5 @@
-//! A config loads, or is refused with a place, in text that is safe to show on a terminal.
+//! A config loads, or is refused with an error position. Every message is safe to show on a
+//! terminal.
 #![no_main]
 
 use pipewright::config::Source;

@@ -1,4 +1,5 @@
-//! A control request is refused with a reason, or means what the client would write for it.
+//! A control request is refused with a reason, or parses to a request that survives a JSON round
+//! trip.
 #![no_main]
 
 use pipewright::daemon::admin::control::parse_request;

@@ -1,5 +1,5 @@
-//! For any framer with any options: the split changes neither frames nor faults, what is encoded
-//! is read back, and what an inherited framer passes on is cut into the same frames again.
+//! For any framer with any options: the split changes neither frames nor faults, what is encoded is
+//! read back, and what an inherited framer passes on decodes to the same frames again.
 #![no_main]
 
 mod reads;
@@ -88,7 +88,7 @@ impl Case<'_> {
     }
 }
 
-/// All that comes of a stream.
+/// The result of decoding a stream.
 #[derive(Debug, Default, PartialEq)]
 struct Outcome {
     payloads: Vec<Vec<u8>>,
@@ -99,7 +99,7 @@ struct Outcome {
 }
 
 impl Outcome {
-    /// Says whether the stream goes on.
+    /// Returns whether decoding continues.
     fn record(&mut self, codec: &dyn Codec, cut: Result<Frames<'_>, Fault>) -> bool {
         let frames = match cut {
             Ok(frames) => frames,

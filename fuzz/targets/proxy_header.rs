@@ -1,4 +1,4 @@
-//! A PROXY header gets the same verdict wherever its input is cut, and takes no byte of the payload.
+//! A PROXY header parses the same wherever its input is split, and consumes no byte of the payload.
 #![no_main]
 
 use pipewright::handlers::proxy_protocol::Header;

@@ -1,4 +1,5 @@
-//! The split does not change the route, and the indexed table picks what a walk down the list would.
+//! The split does not change the route, and the indexed table picks the same route as a linear
+//! search.
 #![no_main]
 
 mod reads;
@@ -10,7 +11,7 @@ use pipewright::handlers::route::{Choice, Client, Matchers, ServerName, Table};
 use pipewright::values::{ByteString, Cidr};
 use reads::reads;
 
-// Routes and clients draw on few values, so that they often meet.
+// Routes and clients use only a few values, so that they often match.
 const PATTERNS: [&str; 4] = ["a.test", "*.a.test", "b.a.test", "*.test"];
 /// Each with the patterns that it matches.
 const NAMES: [(&str, [bool; 4]); 6] = [
@@ -23,7 +24,7 @@ const NAMES: [(&str, [bool; 4]); 6] = [
 ];
 const PROTOCOLS: [&str; 3] = ["h2", "http/1.1", "h"];
 const NETWORKS: [&str; 3] = ["10.0.0.0/8", "10.1.0.0/16", "::1/128"];
-/// Each with the networks that hold it.
+/// Each with the networks that contain it.
 const ADDRESSES: [(&str, [bool; 3]); 4] = [
     ("10.0.0.1", [true, false, false]),
     ("::ffff:10.1.0.1", [true, true, false]),

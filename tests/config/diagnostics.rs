@@ -1,4 +1,4 @@
-//! What is said about syntax, keys, values and addresses, and where it points.
+//! The messages and positions of errors in syntax, keys, values and addresses.
 
 use crate::{assert_errors, assert_valid, assert_warning, check, listener};
 

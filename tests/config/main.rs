@@ -11,7 +11,7 @@ mod spellings;
 use std::fs;
 use std::process::Command;
 
-/// Stands in a test's config just before the text that a diagnostic must point at.
+/// Put in a test's config just before the text that a diagnostic must point at.
 const MARK: char = '§';
 
 struct Outcome {
@@ -57,7 +57,7 @@ fn marked_positions(marked: &str) -> Vec<String> {
     marked.match_indices(MARK).map(place).collect()
 }
 
-/// The config has errors at its marks and nowhere else, and they say `reason`.
+/// Asserts that errors are reported at the marks and nowhere else, and that one contains `reason`.
 #[track_caller]
 fn assert_errors(marked: &str, reason: &str) {
     let Outcome { code, stdout, stderr } = check(marked.replace(MARK, ""));
@@ -76,7 +76,7 @@ fn assert_warning(marked: &str, reason: &str) {
     assert_eq!((code, stderr.lines().count()), (0, 1), "{marked}\n{stderr}");
 }
 
-/// Returns the drawing.
+/// Returns the tree that `check` prints.
 #[track_caller]
 fn assert_valid(config: &str) -> String {
     let Outcome { code, stdout, stderr } = check(config);

@@ -1,11 +1,11 @@
-//! Pipelines that cannot work, and their neighbours that can.
+//! Invalid pipelines, and similar ones that are valid.
 
 use crate::{assert_errors, assert_valid, assert_warning, listener};
 
 const TCP: &str = "'127.0.0.1:80'";
 const UDP: &str = "'udp://127.0.0.1:80'";
 const BOTH: &str = "['127.0.0.1:80', 'udp://127.0.0.1:80']";
-/// Can be read, but not written.
+/// A framer that can decode but not encode.
 const ODD_LAYOUT: &str = "{ type = 'length_field', offset = 2, strip = 6 }";
 
 #[test]
@@ -113,7 +113,7 @@ fn routes() {
     }
 }
 
-/// `before` is the handlers in front of `forward`, and `mark` is in front of its `to`.
+/// `before` is the handlers in front of `forward`. `mark` is inserted before the value of `to`.
 fn forwarding_to(before: &str, per: &str, mark: &str, upstream: &str) -> String {
     let pipeline = format!("[{before} {{ type = 'forward', to = {mark}'u', per = '{per}' }}]");
     format!("{}[upstream.u]\n{upstream}", listener("a", TCP, &pipeline))

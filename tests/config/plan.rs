@@ -1,4 +1,4 @@
-//! What a valid file turns into.
+//! The `Plan` that a valid file produces.
 
 use std::fs;
 

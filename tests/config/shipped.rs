@@ -1,4 +1,4 @@
-//! Every config that the project ships or shows is valid, and so is every one of earlier releases.
+//! Every config that the project ships or shows is valid, and so are those of earlier releases.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The daemon as a real process on real sockets, a module a topic.
+//! The daemon as a real process on real sockets, with one module for each topic.
 
 mod frames;
 mod model;

@@ -47,7 +47,7 @@ impl Load for Datagrams {
         Ok(())
     }
 
-    /// Nothing is sent again: so few datagrams fill no buffer, and a lost one fails the run.
+    /// Never retransmits: so few datagrams cannot fill a buffer, and a lost one fails the run.
     fn run(&mut self, duration: Duration) -> Result<Work> {
         let mut run = Run::start(duration);
         let mut work = Work::default();

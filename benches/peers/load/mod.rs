@@ -1,4 +1,4 @@
-//! The load: clients and backends on one thread, checking every byte that they receive.
+//! The load generator: clients and backends on one thread, checking every byte that they receive.
 
 mod backends;
 mod churn;
@@ -19,7 +19,7 @@ use mio::{Events, Interest, Poll, Registry, Token};
 use crate::Result;
 use crate::scenario::{Addresses, Job, route_name};
 
-/// How long a server has to finish what is in flight. Past it, something was lost.
+/// How long a server has to finish what is in flight. After that, the data counts as lost.
 const GRACE: Duration = Duration::from_secs(20);
 
 pub trait Load {

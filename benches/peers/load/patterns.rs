@@ -4,8 +4,8 @@ use crate::Result;
 use crate::framing::Framing;
 use crate::scenario::FrameJob;
 
-/// Large enough for efficient writes, and small enough to stay in the cache. It is prime, so that
-/// no lost or repeated buffer of a usual size leaves the stream in step.
+/// Large enough for efficient writes, and small enough to stay in the cache. It is prime, so that a
+/// lost or repeated buffer of any usual size is detected.
 const CYCLE_LENGTH: usize = 262_139;
 
 pub trait Pattern {
@@ -20,7 +20,8 @@ pub trait Pattern {
 
     fn check(&mut self, backend: usize, position: &mut Self::Position, bytes: &[u8]) -> Result<()>;
 
-    /// Checks that just this many cycles arrived since the last call, and returns their work.
+    /// Checks that exactly `cycles` cycles arrived since the last call, and returns their units of
+    /// work.
     fn verify_totals(&mut self, cycles: u64) -> Result<u64>;
 }
 

@@ -1,4 +1,4 @@
-//! Standing TCP connections, each sending its next message when the last has come back.
+//! Persistent TCP connections, each sending its next message when the last has come back.
 
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};

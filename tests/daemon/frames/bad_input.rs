@@ -1,10 +1,10 @@
-//! Corrupt, oversize and unfinished frames cost their own connection, and are reported.
+//! A corrupt, oversize or unfinished frame is reported, and affects only its own connection.
 
 use super::collector::Collector;
 use super::{list, per_frame_config};
 use crate::support::{Daemon, MIB, Stream, connect, count, wait_until};
 
-/// Deals what `framer` cuts, as lines.
+/// Starts a daemon that decodes with `framer`, and forwards each frame as a line.
 fn start_with_framer(framer: &str) -> (Daemon, Collector) {
     let collector = Collector::start();
     let config =

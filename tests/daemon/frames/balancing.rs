@@ -38,7 +38,7 @@ fn frames_of_many_senders_are_never_mixed_and_share_persistent_connections() {
     let senders: Vec<_> = (0..20)
         .map(|sender| (connect(&address), numbered(sender * EACH..(sender + 1) * EACH)))
         .collect();
-    // Every write ends inside a line, while the others' do too.
+    // Each write ends in the middle of a line, so all the senders have a partial line at once.
     for piece in 0..100 {
         for (client, lines) in &senders {
             client.put(lines.chunks(997).nth(piece).unwrap_or_default());
@@ -68,7 +68,7 @@ fn shares_follow_the_weights() {
         );
         let daemon = Daemon::start(&per_frame_config(&servers, settings));
         let client = daemon.connect("in");
-        // In bursts that no server falls behind on.
+        // The bursts are small enough that no server falls behind.
         for burst in 0..8 {
             client.put(numbered(burst * 1000..(burst + 1) * 1000));
             wait_for_lines(&collectors, (burst + 1) * 1000);
@@ -109,7 +109,7 @@ fn all_gives_every_server_every_frame_and_waits_for_a_slow_one() {
     all_written(&daemon, 3 * LINES);
 }
 
-/// Where each key went. It must have gone to one server only.
+/// Maps each key to its server, and asserts that no key went to two servers.
 fn owners(collectors: &[Collector], key_of: impl Fn(&str) -> &str) -> BTreeMap<String, usize> {
     let mut owners = BTreeMap::new();
     for (index, collector) in collectors.iter().enumerate() {
@@ -129,7 +129,7 @@ fn every_kind_of_payload_key_keeps_a_key_on_one_server_and_they_agree() {
         ("{ until = '::' }", |key, round| format!("{key}::{round}\r\n")),
         ("{ offset = 2, length = 7 }", |key, round| format!("{round} {key}{round}\n")),
         (r"{ regex = 'id=(\w+)' }", |key, round| format!("{round} id={key} {round}\n")),
-        // A frame without the key hashes whole.
+        // A frame without the key is hashed whole.
         ("{ until = '|' }", |key, _| format!("{key}\n")),
     ];
     let found = layouts.map(|(key, layout)| {

@@ -1,4 +1,4 @@
-//! A server that keeps all that it is sent, and can be frozen.
+//! A server that records all it receives, and can be told to stop reading.
 
 use std::io::Read;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -21,7 +21,7 @@ impl Collector {
     pub fn start() -> Self {
         let shared = Arc::<(Mutex<Collected>, Condvar)>::default();
         let (server, for_server) = (Server::tcp(), shared.clone());
-        // Or the kernel would hide megabytes from a test of what the daemon holds.
+        // Otherwise the kernel would buffer megabytes that a test expects the daemon to hold.
         server.socket().set_recv_buffer_size(128 * KIB).unwrap();
         Self { server: server.serving(move |stream| collect(stream, &for_server)), shared }
     }
@@ -38,7 +38,7 @@ impl Collector {
         self.shared.0.lock().unwrap()
     }
 
-    /// It goes on accepting, and reads no more.
+    /// Stops reading, but keeps accepting connections.
     pub fn freeze(&self) {
         self.collected().is_frozen = true;
     }
@@ -48,7 +48,7 @@ impl Collector {
         self.shared.1.notify_all();
     }
 
-    /// What each connection has carried.
+    /// The bytes received on each connection.
     pub fn streams(&self) -> Vec<Vec<u8>> {
         self.collected().streams.clone()
     }

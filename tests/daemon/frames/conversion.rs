@@ -1,4 +1,4 @@
-//! Framing on real sockets: inherited, converted, filtered and added to.
+//! Framing on real sockets: inherited and converted framers, `filter` and `insert`.
 
 use super::collector::Collector;
 use super::traffic::{next_datagram, udp_socket, wait_until_drained};
@@ -49,7 +49,7 @@ fn every_framer_converts_to_every_other_both_ways() {
     let frames = |(_, before, after): (&str, &str, &str), key: char| {
         [1, 2, 3].map(|n| format!("{before}{{\"{key}\":{n}}}{after}")).concat()
     };
-    // Kept, as a standing connection that is closed would be dialled again.
+    // Keep these open, since the daemon would reconnect a persistent connection that closed.
     let mut connections = Vec::new();
     for (name, from, to, per) in cases {
         let listener = listeners.iter().find(|listener| listener.name == name).unwrap();
@@ -66,7 +66,7 @@ fn every_framer_converts_to_every_other_both_ways() {
     }
 }
 
-/// Input that each framer accepts, and would not write itself.
+/// Input that each framer accepts, but would encode differently.
 const UNUSUAL: [(&str, &[u8]); 7] = [
     ("'line'", b"crlf\r\nlf\n\r\n\xff\0\r\r\n"),
     ("{ type = 'delimiter', delimiters = ['||', ';;;'] }", b"a;;;b|c||;;;"),

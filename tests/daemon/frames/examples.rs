@@ -69,7 +69,7 @@ fn syslog_is_spread_evenly_and_a_restarted_collector_regains_its_share() {
     }
     let daemon = launch.start();
     let (sender, mut sent) = (daemon.connect("syslog"), 0);
-    // Each message ends in a newline of its own, by which the collectors count.
+    // Each message includes a final newline, because the collectors count lines.
     let mut send = |collectors: &[Collector; 3], messages: usize| {
         let before = collectors.each_ref().map(Collector::line_count);
         let mut bytes = Vec::new();
@@ -118,7 +118,7 @@ fn statsd(shards: &[UdpSocket], next: &[Collector]) -> Daemon {
     launch.start()
 }
 
-/// Sends the metrics in bursts that no socket buffer overflows on, and says where each went.
+/// Sends the metrics in bursts too small to overflow a socket buffer, and returns each one's shard.
 fn shard(daemon: &Daemon, shards: &[UdpSocket], metrics: &[String]) -> BTreeMap<String, usize> {
     let (client, address) = (udp_socket(), daemon.socket_address("statsd"));
     let (mut owners, mut buffer) = (BTreeMap::new(), [0; 2000]);

@@ -26,7 +26,7 @@ fn a_server_restarted_under_load_truncates_no_frame_and_regains_its_share() {
     wait_until("its share to return", || collectors[1].line_count() > before_stop + 3000);
     let sent = load.stop();
 
-    // Only what the stopped server had been written, and did not read, is missing.
+    // The only missing frames are those written to the stopped server that it had not read.
     let unread = written_before_stop - before_stop;
     wait_for_lines(&collectors, sent - unread);
     let status = all_written(&daemon, sent);
@@ -64,7 +64,7 @@ fn clients_wait_while_every_server_is_down_and_nothing_is_lost() {
         collectors.iter_mut().for_each(|collector| collector.server.stop());
         let sender = send_in_background(daemon.connect("in"), numbered(0..50_000));
         (0..2).for_each(|server| wait_for_state(&daemon, server, Down));
-        // This one has sent all that it has, and left.
+        // This client sends everything and closes while the servers are down.
         let late = numbered(50_000..50_010);
         daemon.connect("in").put(&late);
         wait_until("the late client to wait", || {
@@ -124,7 +124,7 @@ fn queue_keeps_the_keys_of_a_server_that_is_down_even_when_full() {
     assert!(sender.join().unwrap());
     expect_each_once(&collectors, 0..LINES);
 
-    // With both up, the same keys go the same ways.
+    // With both servers up, each key goes to the same server as before.
     let first = collectors.each_ref().map(Collector::bytes);
     let client = daemon.connect("in");
     client.put(numbered(0..LINES));
@@ -176,7 +176,7 @@ fn a_backup_serves_only_while_every_other_server_is_down() {
     collectors[0].server.stop();
     wait_for_state(&daemon, 0, Down);
     assert_eq!(round(&collectors, 1), [50, 150, 0]);
-    // These lines come between the loss of the last server and its ejection.
+    // These lines are sent after the last primary's connection is lost, but before it is ejected.
     collectors[1].server.stop();
     wait_until("the loss to be seen", || daemon.upstream("out").servers[1].connections_open == 0);
     assert_eq!(round(&collectors, 2), [50, 150, 100]);
@@ -211,7 +211,8 @@ fn frames_that_a_client_leaves_behind_for_one_server_do_not_hold_up_the_others()
 
 #[test]
 fn a_udp_server_whose_port_is_closed_is_ejected_and_the_counters_still_add_up() {
-    // A socket that is connected elsewhere refuses like a closed port, and keeps the port ours.
+    // A socket connected elsewhere refuses datagrams like a closed port, and keeps the port
+    // reserved.
     let (refusing, open) = (udp_socket(), udp_socket());
     refusing.connect(refusing.local_addr().unwrap()).unwrap();
     let servers =

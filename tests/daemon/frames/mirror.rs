@@ -1,4 +1,4 @@
-//! A mirror gets what it can take, and the main path never notices.
+//! A mirror gets as much as it can read, and never affects the main path.
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{numbered, numbers_in};

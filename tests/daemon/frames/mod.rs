@@ -1,4 +1,4 @@
-//! Messages as the unit: framing on real sockets, dealing, mirroring and `pipe`.
+//! Per-message features on real sockets: framing, balancing, mirroring and `pipe`.
 
 mod bad_input;
 mod balancing;
@@ -18,7 +18,8 @@ mod traffic;
 use crate::support::Daemon;
 use collector::Collector;
 
-/// A config in which the listener `in` deals lines to the upstream `out`, which has these `settings`.
+/// A config whose listener `in` forwards lines per frame to the upstream `out`, which has
+/// `settings`.
 fn per_frame_config(servers: &str, settings: &str) -> String {
     format!(
         r#"

@@ -1,4 +1,4 @@
-//! Lines that say which they are, so that a torn, glued, missing or repeated one shows.
+//! Numbered lines, which reveal a line that is truncated, joined, missing or repeated.
 
 use std::io::Write;
 use std::ops::Range;
@@ -12,7 +12,7 @@ fn tail(number: usize) -> &'static [u8] {
     &b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"[number % 7..][..number % 43]
 }
 
-/// They average 31 bytes.
+/// The lines average 31 bytes.
 pub fn numbered(numbers: Range<usize>) -> Vec<u8> {
     let mut lines = Vec::new();
     for number in numbers {
@@ -40,7 +40,7 @@ pub fn numbers_in(stream: &[u8]) -> Vec<usize> {
     numbers
 }
 
-/// All that the collectors have, sorted. No number may have come twice.
+/// The sorted numbers of all collected lines. Asserts that none arrived twice.
 #[track_caller]
 pub fn numbers_at<'a>(collectors: impl IntoIterator<Item = &'a Collector>) -> Vec<usize> {
     let streams = collectors.into_iter().flat_map(Collector::streams);

@@ -1,4 +1,4 @@
-//! The standing connections themselves: replies, and an upstream's own handlers.
+//! The persistent connections to servers: replies, and an upstream's own handlers.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -61,7 +61,7 @@ fn heartbeats_come_between_frames_and_are_not_counted_as_frames() {
     );
     let client = daemon.connect("in");
     wait_until("heartbeats", || collector.line_count() >= 2);
-    // A stall leaves a frame half written for many periods.
+    // The stall leaves a frame half written for many heartbeat intervals.
     collector.freeze();
     let sender = send_in_background(client, numbered(0..200_000));
     wait_until_paused(&daemon, 1);

@@ -1,4 +1,4 @@
-//! What may wait for a server, and what happens past that.
+//! The limit on a server's queue, and what happens when it is reached.
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at};
@@ -9,7 +9,7 @@ use crate::support::{Daemon, KIB, MIB, count};
 
 #[test]
 fn the_queue_limit_holds_across_workers_and_paused_clients_lose_nothing() {
-    // More than one worker's sockets and the whole of both queues hold.
+    // More than fits in one worker's sockets and both queues together.
     const EACH: usize = 80_000;
     let collectors = Collector::several::<2>();
     collectors.iter().for_each(Collector::freeze);
@@ -22,7 +22,7 @@ fn the_queue_limit_holds_across_workers_and_paused_clients_lose_nothing() {
 
     let status = daemon.upstream("out");
     for server in &status.servers {
-        // Workers that fill the last room at the same moment may each add a batch.
+        // Workers that fill the last free space at the same moment may each add a batch.
         assert!((256 * KIB..768 * KIB).contains(&(server.bytes_queued as usize)), "{server:?}");
     }
     let queued: u64 = status.servers.iter().map(|server| server.frames_queued).sum();

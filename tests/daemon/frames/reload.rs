@@ -93,7 +93,8 @@ fn many_reloads_under_load_lose_nothing_and_leave_nothing_behind() {
     let reload = |rounds: std::ops::Range<usize>| {
         for round in rounds {
             daemon.reload(&config(round)).unwrap();
-            // A client of the new config, which opens standing connections of its own.
+            // A client of the new config makes the daemon open persistent connections for that
+            // config.
             let short_client = daemon.connect("in");
             short_client.finish();
             short_client.rest();

@@ -1,4 +1,4 @@
-//! SIGTERM with frames on their way.
+//! SIGTERM while frames are queued or in flight.
 
 use nix::sys::signal::Signal::SIGTERM;
 
@@ -8,10 +8,10 @@ use super::traffic::{send_in_background, udp_socket, wait_for_received, wait_unt
 use super::{list, per_frame_config, with_runtime};
 use crate::support::{Daemon, wait_until};
 
-/// Longer than any test waits, so that a stop that needs it fails.
+/// Longer than any test waits, so a test fails if shutdown waits for this timeout.
 const LONG_SHUTDOWN_TIMEOUT: &str = "shutdown_timeout = '10m'";
 
-/// The same as [`per_frame_config`], through a second listener whose pipeline ends with `per`.
+/// Like [`per_frame_config`], but through a second listener that forwards with `per`.
 fn chained(collector: &Collector, per: &str, runtime: &str) -> String {
     let second = format!(
         "[listener.second]
@@ -27,7 +27,7 @@ fn chained(collector: &Collector, per: &str, runtime: &str) -> String {
     with_runtime(&config, runtime)
 }
 
-/// Stops the daemon while the frozen collector's frames are queued, and only then lets them go.
+/// Sends SIGTERM while frames are queued for the frozen collector, and then lets it read.
 fn stop_and_thaw(daemon: &mut Daemon, collector: &Collector) {
     daemon.signal(SIGTERM);
     wait_until("the stop to begin", || daemon.status().stopping);
@@ -98,7 +98,7 @@ fn queued_datagrams_flush() {
     collector.expect(numbered(0..40_000));
 }
 
-/// The sum of `field` over the log's lines that hold `message`.
+/// The sum of `field` over the log lines that contain `message`.
 fn logged(daemon: &Daemon, message: &str, field: &str) -> usize {
     let number = |line: &String| -> usize {
         line.split_once(&format!(" {field}="))
@@ -167,6 +167,6 @@ fn what_is_stuck_in_a_chain_at_the_timeout_is_all_logged() {
         + logged(&daemon, "frames dropped", "frames") * LINE
         + logged(&daemon, "not acknowledged", "bytes")
         + logged(&daemon, "lost_bytes", "lost_bytes");
-    // Each hop may have cut a line in two.
+    // Each hop may have written part of a line.
     assert!(accounted.abs_diff(LINES * LINE) < 2 * LINE, "{accounted} bytes are accounted for");
 }

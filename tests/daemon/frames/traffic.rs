@@ -1,4 +1,4 @@
-//! Senders, and waiting for the daemon's books to show what became of their frames.
+//! Senders, and functions that wait for the daemon's counters to account for their frames.
 
 use std::io::Write;
 use std::net::UdpSocket;
@@ -12,7 +12,7 @@ use pipewright::daemon::admin::report::{ServerState, Stalled, UpstreamStatus};
 use super::numbered::numbered;
 use crate::support::{Daemon, Stream, TIMEOUT, wait_for, wait_until};
 
-/// Sends from another thread, for as long as the daemon takes it, and then closes.
+/// Sends `bytes` from another thread and then closes. The result says whether all were sent.
 pub fn send_in_background(client: Stream, bytes: Vec<u8>) -> JoinHandle<bool> {
     thread::spawn(move || (&client).write_all(&bytes).is_ok())
 }
@@ -39,7 +39,7 @@ impl Load {
         Self { should_stop, sender }
     }
 
-    /// Says how many lines it sent.
+    /// Returns how many lines were sent.
     pub fn stop(self) -> usize {
         self.should_stop.store(true, SeqCst);
         self.sender.join().unwrap()
@@ -59,7 +59,7 @@ pub fn next_datagram(socket: &UdpSocket) -> Vec<u8> {
     buffer[..length].to_vec()
 }
 
-/// Waits until this many clients are paused for a queue, and have stopped moving.
+/// Waits until this many clients are paused by a full queue, and no more is read from them.
 #[track_caller]
 pub fn wait_until_paused(daemon: &Daemon, clients: usize) {
     let (mut read, mut since) = (0, Instant::now());
@@ -106,7 +106,7 @@ pub fn wait_until_drained(daemon: &Daemon, upstream: &str, received: usize) -> U
     status
 }
 
-/// The same, and none may have been dropped.
+/// Like [`wait_until_drained`], and asserts that no frame was dropped.
 #[track_caller]
 pub fn all_written(daemon: &Daemon, frames: usize) -> UpstreamStatus {
     let status = wait_until_drained(daemon, "out", frames);

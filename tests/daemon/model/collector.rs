@@ -1,4 +1,4 @@
-//! Servers that keep the frames that they get, or send datagrams back.
+//! Servers that record the frames they receive, or send datagrams back.
 
 use std::io::Read;
 use std::net::{SocketAddr, UdpSocket};
@@ -12,7 +12,7 @@ use super::payload::{Framing, random_length, random_pause};
 use super::route::{Route, Transport};
 use crate::support::*;
 
-/// What came over one connection, or in one datagram.
+/// The frames received on one connection, or in one datagram.
 #[derive(Default)]
 pub struct Received {
     pub payloads: Vec<Vec<u8>>,
@@ -71,7 +71,7 @@ impl Collector {
         taken
     }
 
-    /// Cuts its connections, and refuses new ones while `meanwhile` runs.
+    /// Closes its connections, and refuses new ones while `meanwhile` runs.
     pub fn kill(&self, meanwhile: impl FnOnce()) {
         let mut server = self.server.as_ref().expect("a stream server").lock().unwrap();
         server.stop();

@@ -1,4 +1,4 @@
-//! The control socket, shared by more lanes than it has seats.
+//! Serializes use of the control socket, which allows fewer clients than there are scenarios.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
@@ -9,7 +9,7 @@ use crate::support::*;
 
 pub struct SharedControl<'a> {
     daemon: Mutex<&'a Daemon>,
-    /// With the time at which it was asked for.
+    /// The last status, with the time at which it was requested.
     latest: Mutex<(Instant, Arc<Status>)>,
 }
 
@@ -18,7 +18,8 @@ impl<'a> SharedControl<'a> {
         Self { daemon: daemon.into(), latest: (Instant::now(), Arc::default()).into() }
     }
 
-    /// A reading begun after this call, which the lanes that wait meanwhile share.
+    /// A status requested after this call began. Scenarios that wait at the same time share one
+    /// request.
     pub fn status(&self) -> Arc<Status> {
         let called = Instant::now();
         let mut latest = self.latest.lock().unwrap_or_else(PoisonError::into_inner);
@@ -35,12 +36,12 @@ impl<'a> SharedControl<'a> {
         all.filter(|open| open.listener == listener).map(|open| open.id).collect()
     }
 
-    /// The connection may have ended by itself.
+    /// Ignores failure, since the connection may have ended already.
     pub fn kill(&self, id: u64) {
         let _ = self.lock().control().kill(id);
     }
 
-    /// For UDP, which has no end of its own but a timeout.
+    /// For UDP sessions, which otherwise end only at their timeout.
     pub fn kill_all(&self, listener: &str) {
         self.open(listener).into_iter().for_each(|id| self.kill(id));
     }

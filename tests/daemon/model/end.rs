@@ -1,4 +1,4 @@
-//! One end of a stream, which reads and writes at random and checks each byte as it comes.
+//! One end of a stream. It reads and writes random amounts, and checks each byte that it receives.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
@@ -20,7 +20,7 @@ pub struct End {
     received: usize,
     has_ended_output: bool,
     has_ended_input: bool,
-    /// From a read or a write, since a reset is reported only once.
+    /// Set by a read or a write, since a reset is reported only once, to whichever comes first.
     pub error: Option<ErrorKind>,
     /// It writes nothing until the other end has half-closed.
     pub answers_last: bool,
@@ -53,12 +53,12 @@ impl End {
         self.stream.reset();
     }
 
-    /// Goes on until both directions have ended.
+    /// Runs until both directions have ended.
     pub fn finish(&mut self) {
         self.advance_to(f64::INFINITY);
     }
 
-    /// Goes on until this share of the bytes of both directions has passed.
+    /// Runs until `share` of the bytes of both directions have been transferred.
     pub fn advance_to(&mut self, share: f64) {
         let goal = share * (self.outgoing.len() + self.expected.len() + 1) as f64;
         let mut buffer = vec![0; 512 * KIB];

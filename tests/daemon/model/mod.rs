@@ -21,16 +21,16 @@ use fastrand::Rng;
 use self::control::SharedControl;
 use crate::support::*;
 
-/// Each of two workers keeps up to 4 MiB of outboxes, 4 of frame buffers and 4 for reading datagrams.
-/// The rest is for code that had not run yet, and for the control socket's threads.
+/// Each of two workers keeps up to 4 MiB each of outboxes, frame buffers and datagram read buffers.
+/// The rest is for code pages that were not loaded yet, and for the control socket's threads.
 const MEMORY_SLACK: usize = (2 * 12 + 8) * MIB;
 
 /// One path through the daemon, with its own listener and servers.
 trait Scenario: Sync {
-    /// One of the configs that the lane's traffic must survive a reload to.
+    /// A random config for this scenario. Its traffic must survive a reload to any of them.
     fn config(&self, rng: &mut Rng) -> String;
 
-    /// Sends one round's traffic, checks what becomes of it, and leaves no client open.
+    /// Sends one round's traffic, checks what arrives, and leaves no client open.
     fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng);
 
     /// The name of the listener that clients reach.
@@ -66,7 +66,7 @@ impl Model {
                 thread::sleep(Duration::from_millis(rng.u64(..150)));
             }
         });
-        // Standing connections that no client uses close at a reload.
+        // A reload closes the persistent connections that no client uses.
         daemon.reload(&config(scenarios, rng)).unwrap();
     }
 }
@@ -95,7 +95,8 @@ fn random_traffic_and_faults_alter_nothing_and_leak_nothing() {
         .chain(per_frame::scenarios(sockets.path()))
         .chain(sessions::scenarios())
         .collect();
-    // By default glibc lets each thread keep a free tail of up to 64 MiB, which would pass for a leak.
+    // By default glibc lets each thread keep up to 64 MiB of freed memory, which would look like a
+    // leak.
     let daemon = Launch::new(&config(&scenarios, &mut Rng::with_seed(first_seed)))
         .env("MALLOC_TRIM_THRESHOLD_", "131072")
         .start();

@@ -1,4 +1,4 @@
-//! Payloads that no two peers share, and how they look on the wire.
+//! Payloads that are unique to each sender, and their framing.
 
 use std::sync::LazyLock;
 
@@ -11,7 +11,7 @@ static FILLER: LazyLock<Vec<u8>> = LazyLock::new(|| {
     random_bytes(0, 256 * KIB).into_iter().filter(|byte| !b"\r\n".contains(byte)).collect()
 });
 
-/// Starts with its sender and number, from which the rest follows. `longest` is at most 128 KiB.
+/// Starts with `sender` and `number`, which determine the rest. `longest` is at most 128 KiB.
 pub fn payload(sender: u64, number: usize, longest: usize) -> Vec<u8> {
     let mut rng = Rng::with_seed(sender.wrapping_add(number as u64));
     let most = if rng.u8(..16) == 0 { longest } else { longest / 64 };
@@ -54,13 +54,13 @@ impl Framing {
     }
 }
 
-/// How much to read or write next: as often tiny as huge.
+/// The size of the next read or write. Each order of magnitude is about equally likely.
 pub fn random_length(rng: &mut Rng) -> usize {
     let most = 1 << rng.u8(..20);
     rng.usize(1..=most)
 }
 
-/// Now and then, a wait that is long enough for buffers to fill.
+/// Usually zero, and sometimes long enough for buffers to fill.
 pub fn random_pause(rng: &mut Rng) -> std::time::Duration {
     std::time::Duration::from_millis(if rng.u8(..40) == 0 { rng.u64(..60) } else { 0 })
 }

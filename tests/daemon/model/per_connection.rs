@@ -1,5 +1,5 @@
-//! `per = "connection"` on streams. Each end gets a prefix of what the other sent: all of it if
-//! nothing failed, and else an error in place of the rest, wherever the transports can carry one.
+//! `per = "connection"` on streams. Each end receives a prefix of what the other sent. If nothing
+//! failed, that is all of it. Otherwise an error follows, on transports that can report one.
 
 use std::thread;
 
@@ -37,7 +37,7 @@ enum Fault {
 pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
     let handlings = [Spliced, Copied, Framed, Converted];
     let mut routes = Route::all("stream", &[Tcp, Unix, Local], &[Tcp, Unix], &handlings);
-    // Only these show every cut, so they get more of the faults.
+    // Only TCP on both sides reports every abort, so these paths get faults more often.
     routes.extend(Route::all("abort", &[Tcp], &[Tcp], &handlings));
     routes.into_iter().map(|route| {
         let server = if route.back == Tcp { Server::tcp() } else { Server::unix() };
@@ -52,14 +52,14 @@ fn payloads(rng: &mut Rng) -> Vec<Vec<u8>> {
 }
 
 impl PerConnection {
-    /// The only connection that the server has yet to accept is this client's, which pairs them.
+    /// Pairs the two ends by order: this client's is the only connection waiting at the server.
     fn open(&self, address: &str, rng: &mut Rng) -> [(Side, End); 2] {
         let (up, down, framing) = (payloads(rng), payloads(rng), self.route.server_framing());
         let last = [None, None, Some(Side::Client), Some(Side::Server)][rng.usize(..4)];
         let lines = |payloads| Framing::Lines.encode(payloads);
         let mut client = End::new(connect(address), lines(&up), lines(&down), rng.fork());
         client.answers_last = last == Some(Side::Client);
-        // Perhaps before the daemon has connected.
+        // This write may come before the daemon has connected to the server.
         client.write();
         let mut server =
             End::new(self.server.accept(), framing.encode(&down), framing.encode(&up), rng.fork());
@@ -67,7 +67,8 @@ impl PerConnection {
         [(Side::Client, client), (Side::Server, server)]
     }
 
-    /// A Unix socket, as under `local:`, has no reset.
+    /// Whether `side` can see `fault` as an error. Unix sockets, which `local:` uses too, have no
+    /// reset.
     fn can_detect(&self, side: Side, fault: Fault) -> bool {
         let Route { front, back, .. } = self.route;
         match (fault, side) {

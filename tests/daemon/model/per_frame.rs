@@ -1,5 +1,5 @@
 //! `per = "frame"`. Each frame arrives once and unaltered, or is counted as dropped, or was written
-//! to the server that is killed. Where the servers stay as they are, order holds too.
+//! to the server that is killed. In scenarios without server faults, order is checked too.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -19,7 +19,8 @@ use crate::support::*;
 
 struct PerFrame {
     route: Route,
-    /// The first is in every config. In a storm it gets killed, and the others come and go.
+    /// The first is in every config. With server faults it gets killed, and reloads add and remove
+    /// the others.
     collectors: [Collector; 3],
 }
 
@@ -50,7 +51,8 @@ impl PerFrame {
         self.route.kind == "faulty"
     }
 
-    /// The most frames from a sender, and the longest. Toward UDP, a round fits in a socket's buffer.
+    /// The most frames per sender, and the longest frame. For UDP servers, a round must fit in a
+    /// socket's buffer.
     fn bounds(&self) -> (usize, usize) {
         match (self.route.front, self.route.back) {
             (_, Udp) => (40, 400),
@@ -73,7 +75,7 @@ impl PerFrame {
         }
     }
 
-    /// Returns how many frames it began. A stream may end inside its last.
+    /// Returns how many frames it started. A stream may end in the middle of its last frame.
     fn send(&self, address: &str, sender: u64) -> u64 {
         let (mut rng, (most, longest)) = (Rng::with_seed(sender), self.bounds());
         let payloads: Vec<_> =

@@ -1,4 +1,4 @@
-//! The transports and framing of a lane, and the config that they come to.
+//! The transports and framing of a scenario, and the config for them.
 
 use fastrand::Rng;
 
@@ -9,7 +9,7 @@ pub enum Transport {
     Tcp,
     Unix,
     Udp,
-    /// TCP to a listener that forwards to the lane's real one on a `local:` address.
+    /// TCP to a listener that forwards to the scenario's main listener on a `local:` address.
     Local,
 }
 
@@ -53,12 +53,12 @@ impl Route {
         routes
     }
 
-    /// Of its listener and of its upstream.
+    /// The name of both its listener and its upstream.
     pub fn name(&self) -> String {
         format!("{}-{:?}-{:?}-{:?}", self.kind, self.front, self.back, self.handling).to_lowercase()
     }
 
-    /// The listener that has the lane's pipeline.
+    /// The listener that has the scenario's pipeline.
     pub fn inner_name(&self) -> String {
         self.name() + if self.front == Transport::Local { "-inner" } else { "" }
     }
@@ -67,7 +67,7 @@ impl Route {
         if self.handling == Handling::Converted { Framing::Prefixed } else { Framing::Lines }
     }
 
-    /// It ends inside the upstream's table.
+    /// The text ends inside the upstream's table, so the caller can append keys.
     pub fn config(&self, per: &str, servers: &[&str], rng: &mut Rng) -> String {
         let (name, inner) = (self.name(), self.inner_name());
         let mut config = String::new();

@@ -9,7 +9,7 @@ fn start(bind: &str, pipeline: &str, log: &str) -> Daemon {
     Daemon::start(&(listener("a", bind, pipeline) + "access_log = true\n[log]\n" + log))
 }
 
-/// Without the fields that vary from run to run.
+/// Returns an access log record without the fields that vary from run to run.
 fn record(daemon: &Daemon, message: &str) -> Value {
     let line = daemon.wait_for_log(&[r#""target":"access""#, &format!(r#""message":"{message}""#)]);
     let Value::Object(mut fields) = serde_json::from_str(&line).unwrap() else { panic!("{line}") };

@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use super::tools::*;
 use crate::support::*;
 
-/// With the addresses of its control socket and its metrics endpoint.
+/// Returns the daemon, and the addresses of its control socket and its metrics endpoint.
 fn start() -> (Daemon, String, String) {
     let daemon = Daemon::start(&format!("{ECHO}{METRICS}"));
     let (control, metrics) = (daemon.control_path(), metrics_address(&daemon));

@@ -1,4 +1,4 @@
-//! The metrics against what was really sent, and against their manual.
+//! Compares the metrics with what was really sent, and with the manual.
 
 use std::collections::HashMap;
 use std::fs::{self, File};

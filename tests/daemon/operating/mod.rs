@@ -1,4 +1,4 @@
-//! Operating a running daemon: reloading it, and looking inside.
+//! Operating a running daemon: reloading and inspecting it.
 
 mod access_log;
 mod commands;

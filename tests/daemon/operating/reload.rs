@@ -258,7 +258,7 @@ fn a_reload_costs_time_linear_in_the_number_of_listeners() {
     assert!(many < 25 * few);
 }
 
-/// Of the threads that still run, which are all but those of control clients.
+/// Sums the threads that are still running, which leaves out only those of control clients.
 fn cpu_nanoseconds(daemon: &Daemon) -> u64 {
     let threads = fs::read_dir(daemon.proc("task")).unwrap().flatten();
     let stats = threads.filter_map(|task| fs::read_to_string(task.path().join("schedstat")).ok());

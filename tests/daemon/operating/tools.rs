@@ -23,7 +23,7 @@ pub fn forward(to: &str) -> String {
     format!("{{ type = 'forward', to = '{to}' }}")
 }
 
-/// A pipeline that answers each line with that line and `mark`, which shows who served it.
+/// A pipeline that echoes each line with `mark` appended, to show which pipeline served it.
 pub fn marking(mark: &str) -> String {
     format!("'line', {{ type = 'insert', text = '{mark}' }}, 'echo'")
 }

@@ -1,4 +1,4 @@
-//! Running out of descriptors or places, and what idle connections cost.
+//! Running out of descriptors or reaching `max_connections`, and the cost of idle connections.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -16,7 +16,8 @@ fn assert_near_idle(daemon: &Daemon) {
     assert!(ticks <= 5, "it used {ticks}% of a CPU");
 }
 
-/// 200 clients on 64 descriptors. They leave one by one, and no new one makes an edge.
+/// Serves 200 clients with 64 descriptors. They leave one by one, and since no new client arrives,
+/// the daemon must resume accepting without an epoll event.
 fn serve_more_clients_than_descriptors(config: &str) {
     let config = format!("{config}\n[runtime]\nworker_threads = 2");
     let daemon = Launch::new(&config).descriptor_limit(64, 64).start();

@@ -8,13 +8,14 @@ use nix::sys::signal::Signal::{self, SIGINT, SIGTERM};
 use super::{ECHO, forward_to};
 use crate::support::*;
 
-/// Only the last connection's end, or a second signal, can stop this one.
+/// The daemon then exits only when its last connection ends, or at a second signal.
 const NO_SHUTDOWN_TIMEOUT: &str = "[runtime]\nshutdown_timeout = 'off'\n";
 
 fn begin_stopping(daemon: &Daemon, signal: Signal) {
     let address = daemon.socket_address("front");
     daemon.signal(signal);
-    // Asks the kernel, since another test may get the port as soon as it is free.
+    // Look in /proc instead of connecting, since another test may take the port as soon as it is
+    // free.
     let listening = format!(":{:04X} 00000000:0000 0A", address.port());
     wait_until("the listener to close", || {
         !std::fs::read_to_string(daemon.proc("net/tcp")).unwrap().contains(&listening)

@@ -81,7 +81,7 @@ fn buffer_sizes_apply_on_both_sides() {
     let (daemon, ends) = through("recv_buffer = '8KiB', send_buffer = '8KiB'");
     stall_both_ways(&daemon, &ends);
     for KernelView { unsent, unread, .. } in ends.iter().map(kernel_view) {
-        // The kernel doubles each, and lets a sender go a segment past it.
+        // The kernel doubles each size, and lets a sender exceed it by one segment.
         assert!((1..=16 * KIB).contains(&unread), "{unread} unread");
         assert!((1..=80 * KIB).contains(&unsent), "{unsent} unsent");
     }
@@ -107,7 +107,8 @@ fn a_buffer_that_the_kernel_clamps_is_warned_about() {
     }
 }
 
-/// Only a socket that the test holds too shows this option. Accepted ones inherit it.
+/// The option can be read only through a socket that the test shares with the daemon. Accepted
+/// sockets inherit it.
 #[test]
 fn nodelay_is_on_unless_turned_off() {
     for (socket, expected) in [("", true), ("socket = { nodelay = false }", false)] {

@@ -1,4 +1,4 @@
-//! Starting, failing to, and the threads that a start makes.
+//! Startup, startup failures, and the daemon's threads.
 
 use std::fs;
 use std::net::TcpListener;
@@ -9,7 +9,8 @@ use crate::support::*;
 
 #[test]
 fn a_bad_config_exits_78_before_anything_is_bound() {
-    // A bind of this one would fail first, and differently.
+    // If the daemon bound before validating, this address would fail first, with another exit
+    // status.
     let taken = Server::tcp();
     let mut daemon = Launch::new(&format!(
         "[listener.good]\nbind = ['unix:${{DIR}}/good.sock', '{}']\npipeline = ['echo']\n\

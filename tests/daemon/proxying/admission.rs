@@ -128,7 +128,8 @@ fn throttle_holds_each_direction_to_its_rate_and_loses_nothing() {
             });
             assert!(client.rest() == payload);
         });
-        // Two seconds' worth, of which at most one may go as a burst. A busy machine only adds.
+        // The payload takes two seconds, less a burst of at most one. A busy machine only makes it
+        // slower.
         assert!(start.elapsed().as_millis() >= 950, "{direction}");
     }
 }

@@ -89,7 +89,8 @@ fn no_new_client_fails_when_one_of_three_servers_dies() {
         let connect_loop = || {
             let mut new_clients = String::new();
             for _ in 0..5000 {
-                // A client that c's kernel accepted before it died is beyond any proxy's help.
+                // No proxy can save a client that c's kernel accepted before c stopped, so count
+                // only later ones.
                 let is_new = is_dead.load(SeqCst);
                 let server_reached = servers_reached(&address, 1);
                 new_clients.extend(is_new.then_some(server_reached));

@@ -60,7 +60,7 @@ fn a_failover_leaves_no_writers_on_two_servers() {
     let writers = [(); 4].map(|()| daemon.connect("db"));
     writers.iter().for_each(|writer| assert_eq!(server_name(writer), Some('a')));
 
-    // The worst case: it takes no new clients, and would go on serving the old ones.
+    // The worst case: the primary refuses new clients, but keeps serving the old ones.
     primary.stop_listening();
     let moved = wait_for("the standby to serve", || {
         let client = daemon.connect("db");

@@ -26,7 +26,8 @@ fn open(address: &str, opening: &[u8]) -> Stream {
     client
 }
 
-/// The backend that a name leads to, which must have been told the real client.
+/// Returns the backend that `name` is routed to, and checks that it was told the real client
+/// address.
 fn server_reached(address: &str, name: &str) -> Option<char> {
     let hello = client_hello(name, &["h2"], 300, 16 * KIB);
     let client = open(address, &hello);

@@ -22,7 +22,7 @@ fn client_of(daemon: &Daemon, name: char) -> Stream {
     client
 }
 
-/// The log line comes just before the move, so ask until a client follows.
+/// Polls with clients, because the log line comes just before traffic moves.
 #[track_caller]
 fn wait_for_traffic(daemon: &Daemon, name: &str) {
     wait_until(&format!("traffic to move to {name}"), || {
@@ -107,7 +107,7 @@ fn connects_while_all_are_down_leave_no_writers_on_two_servers() {
                 health = { interval = '10ms', timeout = '20ms', fall = 1, expect = 'never' }";
     let daemon = Daemon::start(&config(&a, &b, keys));
     (0..2).for_each(|index| wait_for_state(&daemon, index, Down));
-    // Which side served last depends on which check ended first.
+    // Whether the primary or the backup served last depends on which check ended first.
     b.stop_listening();
     let on_primary = crate::support::wait_for("a try of the primary", || {
         let client = daemon.connect("in");
@@ -136,7 +136,7 @@ fn connects_that_a_failback_cuts_short_are_retried_and_count_as_no_failure() {
     let others = [(); 4].map(|()| connect(&address));
     wait_until("more of them", || server_status(&daemon, 1).connections_open == 5);
     a.restart();
-    // The first has tried the primary before, and it is worth another try now.
+    // The first client has already tried the primary, and must try it again now.
     others.iter().chain([&first]).for_each(|client| assert_eq!(server_name(client), Some('a')));
     assert_eq!(
         (server_status(&daemon, 1).state, server_status(&daemon, 1).connect_failures),

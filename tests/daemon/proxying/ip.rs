@@ -22,7 +22,8 @@ fn a_wildcard_udp_bind_replies_from_the_address_that_was_asked() {
         let both = [v4, v6].concat();
         for (bind, asked) in [("0.0.0.0", &v4[..]), ("[::]", &both), ("", &both)] {
             let _daemon = Daemon::start(&listener_on(&format!("udp://{bind}:53"), "'echo'", ""));
-            // One port asks several addresses, and each must answer for itself.
+            // One client port sends to several addresses, and each reply must come from the right
+            // one.
             let clients = [Udp::on("127.0.0.1:0"), Udp::on("[::1]:0")];
             for address in asked.iter().chain(asked) {
                 let client = &clients[usize::from(at(address).is_ipv6())];
@@ -108,7 +109,7 @@ fn an_empty_host_works_with_ipv6_turned_off() {
 
 #[test]
 fn only_reuse_port_lets_two_daemons_share_a_port() {
-    // Ports that are shared on purpose must not be mixed up with another test's.
+    // Use a random address, so that a shared port is never shared with another test.
     let host = format!("127.2.{}.{}", fastrand::u8(1..255), fastrand::u8(1..255));
     for scheme in ["tcp", "udp"] {
         let config = |port: u16, reuse: bool| {

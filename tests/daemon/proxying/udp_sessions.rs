@@ -1,4 +1,4 @@
-//! The table of UDP sessions: its timeout, its cap, who gets in, and what happens at the end.
+//! UDP sessions: their timeout, their limit, admission and shutdown.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -21,7 +21,7 @@ fn traffic_either_way_keeps_one_source_port_until_the_timeout() {
     let server = Udp::loopback();
     let (daemon, client) = start(&forward(&server.address()), "session_timeout = '1500ms'");
     let port = client.round_trip_with(&server, "first");
-    // Any two gaps are longer than the timeout, so each direction has to count.
+    // Any two gaps together exceed the timeout, so traffic in each direction must restart it.
     let mut last = Instant::now();
     for from_client in [true, false, true] {
         thread::sleep(TIMEOUT * 6 / 10);
@@ -217,7 +217,7 @@ fn at_the_cap_a_new_per_frame_source_replaces_an_idle_session() {
     daemon.wait_for_closed("in", "refused", 1);
     assert_eq!(daemon.listener("in").connections_open, 20);
 
-    // Many times the cap, within one turn of the loop.
+    // Many more sources than the limit, within one turn of the loop.
     freeze(&daemon);
     (1..=100).for_each(|host| Udp::client_from(&format!("127.2.0.{host}"), address).put("burst"));
     daemon.signal(Signal::SIGCONT);

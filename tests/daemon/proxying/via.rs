@@ -36,7 +36,7 @@ fn the_proxy_gets_the_target_as_written_and_bulk_is_spliced() {
 #[test]
 fn the_servers_first_bytes_survive_any_split_of_the_response() {
     let (daemon, proxy) = start("servers = 'db.invalid:1'\nconnect_timeout = '1m'");
-    // They look like a response themselves, and must not be taken for one.
+    // The server's first bytes look like an HTTP response, and must not be parsed as one.
     let early = "HTTP/1.1 403 From the server\r\n\r\n";
     let response = format!("HTTP/1.1 100 Continue\r\n\r\n{OK}{early}");
     for split in 0..response.len() {
@@ -54,7 +54,7 @@ fn the_servers_first_bytes_survive_any_split_of_the_response() {
     }
 }
 
-/// The unanswered request holds open what is otherwise a race with the end of the handshake.
+/// The proxy never answers, so the kill reliably comes while the connect is pending.
 #[test]
 fn a_kill_during_the_connect_resets_both_sides() {
     let (daemon, proxy) = start("servers = 'db.invalid:1'\nconnect_timeout = '1m'");
@@ -75,7 +75,7 @@ fn a_kill_during_the_connect_resets_a_server_with_early_bytes_pending() {
         proxy.address()
     ));
     let client = daemon.connect("in");
-    // Past the water mark, so that no queued output is left to cause the reset.
+    // More than `high_water`, so that the reset cannot be caused by queued output.
     client.put("x and half of an upload");
     let tunnel = request_for(&proxy, "db.invalid:1");
     daemon.control().kill(daemon.connections()[0].id).unwrap();

@@ -1,4 +1,4 @@
-//! A bad frame costs its connection, and nothing that came before it.
+//! A bad frame closes its connection, but the frames before it are delivered.
 
 use std::thread;
 

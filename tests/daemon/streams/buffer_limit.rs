@@ -6,7 +6,7 @@ use super::fixture::*;
 use crate::support::*;
 
 const LIMIT: usize = 32 * MIB;
-/// The connections themselves, and what the allocator keeps.
+/// Memory for the connections themselves, and what the allocator keeps.
 const OVERHEAD: usize = 10 * MIB;
 /// Two loops' pools of outboxes, which are not counted toward the limit.
 const POOLS: usize = 8 * MIB;
@@ -23,7 +23,8 @@ fn closed(daemon: &Daemon) -> usize {
     count(&daemon.listener("front").connections_closed, "buffer_limit") as usize
 }
 
-/// Each of `clients` sends `bytes`, as far as it is let, and then stalls without reading.
+/// Opens `clients` connections. Each sends as much of `bytes` as it can, and then stalls without
+/// reading.
 fn stall_many_clients(
     daemon: &Daemon,
     clients: usize,
@@ -67,7 +68,7 @@ fn clients_that_stall_inside_large_frames_stay_within_the_limit() {
     let small_client = daemon.connect("front");
     small_client.put("a small part");
     let stalled = stall_many_clients(&daemon, 2000, &[b'x'; 120 * KIB], OVERHEAD);
-    // Those who hold the most are closed, and it holds the least.
+    // The clients that hold the most are closed, so this one must still be open.
     small_client.put("\n");
     small_client.expect("a small part\n");
     drop((stalled, small_client));
@@ -81,7 +82,7 @@ fn clients_that_never_read_stay_within_the_limit() {
     wait_until_empty(&daemon);
 }
 
-/// No holder is ever paused here, since none sends again.
+/// The silent clients are never paused, since none of them sends again.
 #[test]
 fn silent_clients_with_buffered_data_are_closed_when_another_client_sends() {
     let daemon = Daemon::start(

@@ -1,4 +1,4 @@
-//! A server that cannot be reached costs only the client that wanted it.
+//! An unreachable server affects only the client that is being connected to it.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! Clean ends: each direction carries its own, after its data.
+//! Clean closes: each direction passes on its own FIN, after its data.
 
 use std::io::Read;
 use std::thread;
@@ -43,7 +43,8 @@ fn a_half_close_keeps_the_reply() {
 fn a_half_close_before_the_server_has_connected_keeps_the_reply() {
     each(Case::all().filter(|case| case.sender == Side::Client), 15, |case| {
         thread::scope(|scope| {
-            // The end of the small ones reaches the daemon while it waits.
+            // With the small lengths, the client's FIN reaches the daemon while it is still
+            // connecting.
             for length in [0, KIB, MIB] {
                 scope.spawn(move || {
                     let fixture = Fixture::start(case);

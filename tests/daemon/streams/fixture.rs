@@ -1,4 +1,4 @@
-//! A proxy between two sockets that the test holds, in each way that a stream can cross it.
+//! A proxy between two sockets that the test holds, for each combination of transports and modes.
 
 use std::io::ErrorKind;
 use std::sync::Mutex;
@@ -34,7 +34,7 @@ pub struct Case {
     /// Whether a second listener, on a `local:` address, lies in between.
     pub is_chained: bool,
     pub mode: Mode,
-    /// Who plays the part of the sender.
+    /// Which side sends.
     pub sender: Side,
 }
 
@@ -75,7 +75,7 @@ impl Case {
         self.by_role("client", "server").0
     }
 
-    /// Returns the sender's, and then the receiver's.
+    /// Orders the two values as (sender's, receiver's).
     pub fn by_role<T>(self, client: T, server: T) -> (T, T) {
         match self.sender {
             Side::Client => (client, server),
@@ -95,7 +95,7 @@ impl Mode {
     }
 }
 
-/// Runs `test` on so many cases at a time, each on a thread that bears the case's name.
+/// Runs `test` on `at_once` cases at a time, each on a thread named after its case.
 pub fn each(cases: impl Iterator<Item = Case> + Send, at_once: usize, test: impl Fn(Case) + Sync) {
     let cases = Mutex::new(cases);
     let next = || cases.lock().unwrap().next();
@@ -163,7 +163,7 @@ impl Fixture {
         self.case.by_role(connect(&self.address), self.server.accept())
     }
 
-    /// The same, with a receiver whose TCP window is 4 KiB.
+    /// Like [`Self::open`], with a receiver whose TCP window is 4 KiB.
     pub fn open_with_small_window(&self) -> (Stream, Stream) {
         let narrow = |socket: &socket2::Socket| socket.set_recv_buffer_size(4 * KIB);
         if self.case.sender == Side::Client {
@@ -242,7 +242,8 @@ pub fn let_through(server: &Server, _filler: Stream) {
     drop(server.accept());
 }
 
-/// Offers a gibibyte of `block`, over and over, and returns how much was taken before `sender` stalled.
+/// Sends `block` repeatedly, up to 1 GiB, and returns how many bytes were sent before `sender`
+/// stalled.
 pub fn send_until_stalled(
     sender: &Stream,
     block: &[u8],
@@ -269,7 +270,8 @@ pub fn has_stall(daemon: &Daemon) -> bool {
     daemon.connections().iter().any(|connection| connection.stalled.is_some())
 }
 
-/// Goes on from an [`send_until_stalled`] to the end of `more` further blocks, and checks all that arrives.
+/// Continues after [`send_until_stalled`]: finishes the block, sends `more` blocks, and checks all
+/// that arrives.
 pub fn finish_transfer(sender: &Stream, receiver: &Stream, block: &[u8], sent: usize, more: usize) {
     thread::scope(|scope| {
         scope.spawn(|| {

@@ -9,7 +9,7 @@ use pipewright::daemon::admin::report::Stalled;
 use super::fixture::*;
 use crate::support::*;
 
-/// Of a length that no buffer divides, so that a lost or repeated buffer shows.
+/// No buffer size divides its length, so that a lost or repeated buffer is detected.
 fn block() -> Vec<u8> {
     random_lines(1, 250_007)
 }
@@ -124,7 +124,7 @@ fn a_bulk_stream_does_not_starve_pings() {
     });
 }
 
-/// No further edge comes for what a turn's budget has left in the socket.
+/// epoll sends no further event for data that a turn's read budget has left in the socket.
 #[test]
 fn the_tail_of_a_burst_arrives_without_more_input() {
     use nix::sys::signal::Signal;

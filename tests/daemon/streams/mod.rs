@@ -1,4 +1,4 @@
-//! Streams with a connection each: how they end, how they are held back, and what they cost.
+//! Per-connection forwarding of streams: closing, backpressure and memory use.
 
 mod bad_frames;
 mod buffer_limit;

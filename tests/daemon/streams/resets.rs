@@ -1,4 +1,4 @@
-//! An abort must arrive as one, after the data that came before it.
+//! A reset must be passed on as a reset, after the data that came before it.
 
 use std::io::ErrorKind::ConnectionReset;
 use std::thread;
@@ -53,7 +53,7 @@ fn a_reset_waits_for_a_slow_reader() {
         let ((sender, receiver), last) =
             (fixture.open_with_small_window(), random_lines(2, 48 * KIB));
         sender.put(&last);
-        // A reset destroys what its own side has not sent yet.
+        // A reset discards the sender's unsent data, so wait until the daemon has it all.
         wait_until("the daemon to read it all", || {
             let front = fixture.daemon.listener("front");
             front.bytes_in.max(front.bytes_out) == last.len() as u64
@@ -65,7 +65,7 @@ fn a_reset_waits_for_a_slow_reader() {
     });
 }
 
-/// The error may then meet a write of the daemon's, and not a read.
+/// The daemon may then see the error on a write instead of a read.
 #[test]
 fn a_reset_in_the_middle_of_a_bulk_stream_toward_it_is_not_a_clean_end() {
     const ROUNDS: u64 = 8;
@@ -98,7 +98,8 @@ fn a_reset_does_not_wait_forever_for_a_reader_that_has_stopped() {
             send_until_stalled(&sender, &random_lines(4, 64 * KIB), || has_stall(&fixture.daemon));
             (sender, receiver)
         });
-        // By now the half-closed one is waiting out its own, much longer, timeout.
+        // After this, the half-closed connection is waiting on `half_close_timeout`, which is much
+        // longer.
         thread::sleep(Duration::from_millis(1200));
         let receivers = receivers.map(|(sender, receiver)| {
             sender.reset();

@@ -1,4 +1,5 @@
-//! A TCP urgent byte is not part of the stream. It stops a read or a splice short, and must not stall it.
+//! A TCP urgent byte is not part of the stream. It ends a read or a splice early, and must not
+//! stall the stream.
 
 use std::thread;
 

@@ -20,7 +20,7 @@ use super::{KIB, Launch, Stream, connect, wait_for, wait_until};
 /// Dropping it kills the process, and fails the test if the log shows a panic.
 pub struct Daemon {
     child: Child,
-    /// Not the child's, under a prefix that forks.
+    /// Differs from the child's pid if a prefix command forks.
     pid: Pid,
     dir: TempDir,
 }
@@ -94,13 +94,14 @@ impl Daemon {
         self.listener(listener).addresses.remove(0)
     }
 
-    /// The same, for TCP or UDP.
+    /// Like [`Self::address`], for TCP or UDP.
     #[track_caller]
     pub fn socket_address(&self, listener: &str) -> SocketAddr {
         super::net::socket_address(&self.address(listener))
     }
 
-    /// For many connections, ask for the [`Self::address`] once.
+    /// Each call asks the daemon for its status. For many connections, get the [`Self::address`]
+    /// once.
     #[track_caller]
     pub fn connect(&self, listener: &str) -> Stream {
         connect(&self.address(listener))
@@ -150,7 +151,7 @@ impl Daemon {
         String::from_utf8_lossy(&fs::read(self.dir().join(LOG)).unwrap()).into_owned()
     }
 
-    /// The lines so far that hold all of `parts`.
+    /// The lines so far that contain all of `parts`.
     pub fn log_lines(&self, parts: &[&str]) -> Vec<String> {
         let log = self.log();
         let whole_lines = log.split_inclusive('\n').filter_map(|line| line.strip_suffix('\n'));
@@ -158,7 +159,7 @@ impl Daemon {
         whole_lines.filter(matches).map(Into::into).collect()
     }
 
-    /// Returns the first line that holds all of `parts`.
+    /// Returns the first line that contains all of `parts`.
     #[track_caller]
     pub fn wait_for_log(&self, parts: &[&str]) -> String {
         wait_for(&format!("a log line with {parts:?}"), || self.log_lines(parts).into_iter().next())
@@ -217,7 +218,7 @@ impl Drop for Daemon {
             let _ = self.child.kill();
             let _ = self.child.wait();
         }
-        // The text log, the JSON log, and the default hook from before there is a log.
+        // How a panic appears in the text log, in the JSON log, and before logging is set up.
         let marks = [": panic ", "\"message\":\"panic\"", "panicked at"];
         let panics: Vec<_> = marks.iter().flat_map(|mark| self.log_lines(&[mark])).collect();
         if failed || !panics.is_empty() {

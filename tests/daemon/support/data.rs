@@ -29,7 +29,7 @@ pub struct Digest {
 }
 
 impl Digest {
-    /// Blocks of a fixed size make the hash independent of how the reads fell.
+    /// Fixed-size blocks make the hash independent of the sizes of the reads.
     const BLOCK: usize = 64 * KIB;
 
     pub fn of(bytes: &[u8]) -> Self {

@@ -61,7 +61,8 @@ impl Launch {
         self
     }
 
-    /// A command that runs the daemon, such as `unshare -Urn`. Each call adds one further in.
+    /// A command that runs the daemon, such as `unshare -Urn`. A later prefix runs inside an
+    /// earlier one.
     pub fn prefix(mut self, words: &[&str]) -> Self {
         self.prefix.extend(words.iter().map(|&word| word.into()));
         self

@@ -19,10 +19,10 @@ pub use server::{Server, echo};
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
 
-/// The bound on every wait and on every socket call. Only a failing test reaches it.
+/// The timeout of every wait and every socket call. Only a failing test reaches it.
 pub const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Asks until there is an answer. `what` completes "gave up waiting for …".
+/// Polls `answer` until it returns `Some`. `what` completes "gave up waiting for …".
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut answer: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();

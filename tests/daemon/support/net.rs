@@ -117,7 +117,7 @@ impl Stream {
         self.shutdown(Shutdown::Write).unwrap();
     }
 
-    /// Closes, on TCP with a reset.
+    /// Closes the connection, with a reset if it is TCP.
     pub fn reset(self) {
         self.set_linger(Some(Duration::ZERO)).unwrap();
     }
@@ -160,7 +160,8 @@ impl Port {
         let address = SockAddr::from(SocketAddr::new(ip, 0));
         let socket = Socket::new(address.domain(), Type::STREAM, None).unwrap();
         socket.bind(&address).unwrap();
-        // Only now, so that the port chosen is shared with no other reservation.
+        // Set after the bind, so that the kernel does not choose a port that another test has
+        // reserved.
         socket.set_reuse_address(true).unwrap();
         Self(socket)
     }

@@ -1,4 +1,4 @@
-//! Servers for the daemon to dial.
+//! Servers for the daemon to connect to.
 
 use std::collections::HashMap;
 use std::io;
@@ -22,7 +22,7 @@ pub fn echo(stream: &Stream) {
 
 /// Either runs a closure for each connection, or leaves the test to [`accept`](Self::accept).
 ///
-/// A panic in the closure fails nothing: have it report to the test, which asserts.
+/// A panic in the closure does not fail the test, so report to the test's thread and assert there.
 pub struct Server {
     address: String,
     _reserved: Option<Port>,
@@ -48,7 +48,7 @@ impl Server {
         Self::at(&format!("unix:@pipewright-test-{:x}", fastrand::u64(..)))
     }
 
-    /// Listens on an address that the caller keeps from other tests.
+    /// Listens on `address`. The caller must make sure that no other test uses it.
     pub fn at(address: &str) -> Self {
         Self::listen(address.into(), None)
     }
@@ -90,7 +90,7 @@ impl Server {
         self.listener.as_ref().expect("the server is stopped")
     }
 
-    /// The next connection, of a server with no closure.
+    /// Accepts the next connection. Only for a server with no closure.
     #[track_caller]
     pub fn accept(&self) -> Stream {
         self.socket().set_read_timeout(Some(TIMEOUT)).unwrap();
@@ -112,7 +112,8 @@ impl Server {
     /// Refuses new connections, and keeps the open ones.
     pub fn stop_listening(&mut self) {
         if let Some(listener) = self.listener.take() {
-            // Unlike closing, this wakes the acceptor, and holds for a child between fork and exec.
+            // Unlike closing, this wakes the acceptor, and works even while a forked child holds
+            // the descriptor.
             listener.shutdown(Shutdown::Both).unwrap();
         }
         if let Some(acceptor) = self.acceptor.take() {

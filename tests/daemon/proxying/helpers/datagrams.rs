@@ -33,7 +33,7 @@ impl Udp {
         client
     }
 
-    /// Keeps its port from other tests, and lets the kernel refuse all that is sent there.
+    /// A socket that reserves its port, and makes the kernel refuse every datagram sent to it.
     pub fn refusing() -> Self {
         let socket = Self::loopback();
         socket.connect(socket.local_addr().unwrap()).unwrap();

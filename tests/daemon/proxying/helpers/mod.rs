@@ -16,7 +16,7 @@ pub use program::{Program, run};
 
 use crate::support::{Daemon, Launch, Server, Stream, connect_with, count, echo, wait_until};
 
-/// A config whose listener `in` takes a free TCP port. `more` continues its table.
+/// A config whose listener `in` takes a free TCP port. `more` is appended to its table.
 pub fn listener(pipeline: &str, more: &str) -> String {
     listener_on("127.0.0.1:0", pipeline, more)
 }
@@ -43,7 +43,7 @@ pub fn launch_example(config: &str, variables: &[(&str, &str)]) -> Daemon {
     variables.iter().fold(launch, |launch, (name, value)| launch.env(name, value)).start()
 }
 
-/// Greets with its one-letter name, and then echoes.
+/// A server that sends its one-letter name, and then echoes.
 pub fn named_server(name: char) -> Server {
     greeting(Server::tcp(), name)
 }
@@ -55,7 +55,7 @@ pub fn greeting(server: Server, name: char) -> Server {
     })
 }
 
-/// Which of the [`named_server`] servers is at the other end, if any.
+/// Reads the name of the [`named_server`] at the other end, if there is one.
 #[track_caller]
 pub fn server_name(stream: &Stream) -> Option<char> {
     use std::io::{ErrorKind, Read};
@@ -67,7 +67,8 @@ pub fn server_name(stream: &Stream) -> Option<char> {
     }
 }
 
-/// The servers that `clients` connections in a row reach, with `-` for none.
+/// Connects `clients` times in a row, and returns the names of the servers reached, with `-` for
+/// none.
 #[track_caller]
 pub fn servers_reached(address: &str, clients: usize) -> String {
     (0..clients).map(|_| server_name(&crate::support::connect(address)).unwrap_or('-')).collect()
@@ -110,8 +111,9 @@ pub fn wait_for_refused(daemon: &Daemon, reason: &str, expected: u64) {
     assert_eq!(refused(), expected, "refused as {reason}");
 }
 
-/// Sends `bytes` to `in` on one connection for each offset, in two parts that the daemon reads
-/// apart. `check` then gets each connection. The daemon may have no other clients meanwhile.
+/// For each offset up to `last_split`, sends `bytes` to `in` on a new connection, in two parts that
+/// the daemon reads separately. `check` then gets each connection. The daemon must have no other
+/// clients meanwhile.
 pub fn at_every_split(daemon: &Daemon, bytes: &[u8], last_split: usize, check: impl Fn(&Stream)) {
     let address = daemon.address("in");
     for splits in Vec::from_iter(0..=last_split).chunks(200) {

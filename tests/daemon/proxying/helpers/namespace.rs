@@ -58,7 +58,7 @@ impl Hosts {
         fs::write(self.path("hosts"), lines).unwrap();
     }
 
-    /// Makes lookups hang. Returns once one does, and it hangs for as long as the result lives.
+    /// Makes lookups hang until the result is dropped. Returns once a lookup is hanging.
     pub fn hang(&self) -> fs::File {
         use std::os::unix::fs::OpenOptionsExt;
         nix::unistd::mkfifo(&self.path("pipe"), Mode::S_IRWXU).unwrap();
