@@ -5,7 +5,9 @@ use std::sync::mpsc::Receiver;
 use std::thread;
 use std::time::Duration;
 
-use crate::engine::{Budget, Channel, ChannelId, EventLoop, EventLoopGroup, release_free_memory};
+use crate::engine::{
+    Budget, Channel, ChannelId, CloseMode, EventLoop, EventLoopGroup, Role, release_free_memory,
+};
 use crate::stats::CloseReason;
 
 /// How long paused producers give their readers to free something.
@@ -48,7 +50,7 @@ fn holders(event_loop: &mut EventLoop) -> Vec<Holder> {
     };
     // A server's channel whose client has gone stands for that client.
     let clients = event_loop.channels().filter(|(_, channel)| {
-        channel.serial() > 0
+        channel.role() == Role::Client
             || channel.partner().is_some_and(|client| event_loop.channel(client).is_none())
     });
     let holder = |(id, channel): (ChannelId, &Channel)| Holder {
@@ -85,7 +87,7 @@ fn shed(workers: &EventLoopGroup, budget: &Budget) {
             if let Some(channel) = event_loop.channel(id) {
                 let (listener, peer) = (channel.group().name(), channel.peer());
                 tracing::warn!(%listener, %peer, held, "closing a client that holds too much: buffer_limit is reached");
-                event_loop.close(id, CloseReason::BufferLimit);
+                event_loop.close(id, CloseReason::BufferLimit, CloseMode::Immediate);
             }
         });
     }

@@ -8,6 +8,7 @@ use super::addresses::{Addresses, Peer, canonical};
 use super::attributes::Attributes;
 use super::buffers::{Outbox, ReadSizer};
 use super::channel_group::{ChannelGroup, Membership, Profile};
+use super::closing::CloseMode;
 use super::flow::Pause;
 use super::pacing::Pacer;
 use super::pipeline::Pipeline;
@@ -29,6 +30,17 @@ impl ChannelId {
     }
 }
 
+/// What is at the other end of a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// A listener accepted it: a stream, or a datagram session.
+    Client,
+    /// The daemon dialled it.
+    Server,
+    /// It accepts clients.
+    Listener,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub bytes_in: u64,
@@ -48,7 +60,6 @@ bitflags::bitflags! {
         const HUNG_UP = 1 << 2;
         const ERROR_PENDING = 1 << 3;
         const SAW_URGENT = 1 << 4;
-        const DIALLED = 1 << 5;
         const CONNECTING = 1 << 6;
         const INPUT_DONE = 1 << 7;
         /// FIN follows the queued output.
@@ -92,10 +103,12 @@ pub(super) struct Extras {
 
 pub struct Channel {
     pub(super) transport: Transport,
+    pub(super) role: Role,
     pub(super) state: State,
     pub(super) paused: Pause,
     pub(super) sizer: ReadSizer,
     pub(super) reason: Option<CloseReason>,
+    pub(super) close_mode: CloseMode,
     /// `None` while its handlers run.
     pub(super) pipeline: Option<Pipeline>,
     pub(super) outbox: Option<Box<Outbox>>,
@@ -116,13 +129,20 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(transport: Transport, membership: Membership, now: Instant) -> Self {
+    pub(super) fn new(
+        role: Role,
+        transport: Transport,
+        membership: Membership,
+        now: Instant,
+    ) -> Self {
         Self {
             transport,
+            role,
             state: State::WRITABLE,
             paused: Pause::empty(),
             sizer: ReadSizer::new(),
             reason: None,
+            close_mode: CloseMode::Graceful,
             pipeline: Some(Pipeline::default()),
             outbox: None,
             extras: None,
@@ -141,7 +161,11 @@ impl Channel {
         }
     }
 
-    /// Unique in the process among accepted channels, and 0 for all others.
+    pub fn role(&self) -> Role {
+        self.role
+    }
+
+    /// The number by which an operator names a client. It is unique in the process, and 0 for other roles.
     pub fn serial(&self) -> u64 {
         self.serial
     }
@@ -232,6 +256,11 @@ impl Channel {
         self.reason
     }
 
+    /// How it is closing. `Graceful` while it is open.
+    pub fn close_mode(&self) -> CloseMode {
+        self.close_mode
+    }
+
     /// Output that the kernel has not taken yet.
     #[inline]
     pub fn queued(&self) -> usize {
@@ -302,6 +331,6 @@ impl Channel {
 
     /// Picks the reason that names this channel's side.
     pub(super) fn by_side(&self, client: CloseReason, server: CloseReason) -> CloseReason {
-        if self.state.contains(State::DIALLED) { server } else { client }
+        if self.role == Role::Server { server } else { client }
     }
 }

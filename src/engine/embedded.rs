@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::addresses::Addresses;
-use super::channel::{Channel, ChannelId, State};
+use super::channel::{Channel, ChannelId, Role, State};
 use super::channel_group::{Membership, Profile};
+use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::message::{Frames, Message, Span};
 use super::pipeline::Pipeline;
@@ -16,6 +17,7 @@ use crate::stats::{CloseReason, Counters};
 
 pub struct EmbeddedChannel {
     pub event_loop: EventLoop,
+    driver: LoopDriver,
     id: ChannelId,
     profile: Arc<Profile>,
     memory: Rc<RefCell<Memory>>,
@@ -38,13 +40,17 @@ impl EmbeddedChannel {
         transport: fn(Rc<RefCell<Memory>>) -> Transport,
         build: impl FnOnce(&mut Pipeline),
     ) -> Self {
-        let mut event_loop =
-            EventLoop::new("embedded".into(), Arc::default()).expect("an epoll descriptor");
+        let (driver, mut event_loop) =
+            LoopDriver::new("embedded".into(), Arc::default()).expect("an epoll descriptor");
         let (memory, closed) =
             (Rc::<RefCell<Memory>>::default(), Rc::<RefCell<Option<CloseReason>>>::default());
         let profile = Profile::standalone("embedded");
-        let mut channel =
-            Channel::new(transport(memory.clone()), Membership::new(&profile), event_loop.now());
+        let mut channel = Channel::new(
+            Role::Client,
+            transport(memory.clone()),
+            Membership::new(&profile),
+            event_loop.now(),
+        );
         channel.set_addresses(Addresses {
             peer: Self::PEER.parse().ok(),
             local: "192.0.2.2:80".parse().ok(),
@@ -53,7 +59,7 @@ impl EmbeddedChannel {
         let mut pipeline = Pipeline::default();
         build(&mut pipeline);
         event_loop.start(id, pipeline);
-        let mut embedded = Self { event_loop, id, profile, memory, closed: closed.clone() };
+        let mut embedded = Self { event_loop, driver, id, profile, memory, closed: closed.clone() };
         embedded
             .event_loop
             .on_closed(id, move |_, channel| *closed.borrow_mut() = channel.close_reason());
@@ -64,8 +70,12 @@ impl EmbeddedChannel {
     /// Starts another stream on the same loop and in the same group. Its peer is silent.
     pub fn add_neighbour(&mut self, pipeline: Pipeline) -> ChannelId {
         let transport = Transport::Stream(Stream::Memory(Rc::default()));
-        let channel =
-            Channel::new(transport, Membership::new(&self.profile), self.event_loop.now());
+        let channel = Channel::new(
+            Role::Client,
+            transport,
+            Membership::new(&self.profile),
+            self.event_loop.now(),
+        );
         let id = self.event_loop.channels.insert(channel);
         self.event_loop.start(id, pipeline);
         self.run();
@@ -121,9 +131,9 @@ impl EmbeddedChannel {
 
     /// Turns the loop until it has nothing left to do.
     pub fn run(&mut self) {
-        self.event_loop.work();
-        while self.event_loop.has_work() {
-            self.event_loop.work();
+        self.driver.work(&mut self.event_loop);
+        while self.driver.has_work(&self.event_loop) {
+            self.driver.work(&mut self.event_loop);
         }
     }
 

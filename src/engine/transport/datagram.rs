@@ -7,7 +7,9 @@ use bytes::Buf;
 
 use super::Transport;
 use super::sys::{DatagramBatch, Envelope, kernel_drops};
-use crate::engine::channel::{ChannelId, State};
+use crate::engine::buffer_pool;
+use crate::engine::channel::{ChannelId, Role, State};
+use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::flow::Pause;
 use crate::engine::message::{Frames, Message, Span};
@@ -117,8 +119,7 @@ impl EventLoop {
         let Some(channel) = self.channels.get_mut(id) else { return };
         channel.count_read(datagram.data.len(), now);
         // A connected socket stops reading when it is paused, and what it has read is within bounds.
-        let is_full =
-            (channel.is_paused() || over_budget) && !channel.state.contains(State::DIALLED);
+        let is_full = (channel.is_paused() || over_budget) && channel.role != Role::Server;
         if channel.is_closing() || is_full {
             let reason = if is_full { Dropped::QueueFull } else { Dropped::Closed };
             tracing::warn!(on = %channel.group().name(), peer = %channel.peer(), %reason, "datagram dropped");
@@ -135,7 +136,7 @@ impl EventLoop {
         if payload.len() > MAX_DATAGRAM && (payload.len() > MAX_IPV6_DATAGRAM || !is_ipv6()) {
             tracing::warn!(peer = %channel.peer(), length = payload.len(), "frame dropped: too large for a datagram");
             self.count_for_client(id, Dropped::Unencodable, 1);
-            return self.close_at_head(id, CloseReason::Unencodable);
+            return self.close_at_head(id, CloseReason::Unencodable, CloseMode::Graceful);
         }
         let (owner, route) = match &channel.transport {
             _ if !channel.accepts_writes() => return self.count_for_client(id, Dropped::Closed, 1),
@@ -153,7 +154,7 @@ impl EventLoop {
             self.mark_dirty(owner);
         }
         self.channels[id].count_frames_out(1);
-        let outbox = self.channels[owner].outbox.get_or_insert_with(|| self.outboxes.take());
+        let outbox = self.channels[owner].outbox.get_or_insert_with(buffer_pool::take);
         outbox.bytes.extend_from_slice(payload);
         outbox.datagrams.push(Envelope { length: payload.len(), route });
         self.outbox_changed(owner, before);

@@ -12,8 +12,10 @@ use socket2::Socket;
 use super::Transport;
 use super::local::ResetFlag;
 use super::memory::Memory;
+use crate::engine::buffer_pool;
 use crate::engine::buffers::USUAL_READ;
 use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::closing::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::message::Message;
 use crate::engine::pacing::Direction;
@@ -202,7 +204,7 @@ impl EventLoop {
             }
         }
         if !bytes.is_empty() {
-            let outbox = self.channels[id].outbox.get_or_insert_with(|| self.outboxes.take());
+            let outbox = self.channels[id].outbox.get_or_insert_with(buffer_pool::take);
             outbox.bytes.extend_from_slice(bytes);
         }
         self.outbox_changed(id, before);
@@ -312,7 +314,7 @@ impl EventLoop {
             self.continue_closing(id);
         } else if channel.state.contains(State::INPUT_DONE | State::OUTPUT_DONE) {
             let reason = channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed);
-            self.close_at_head(id, reason);
+            self.close_at_head(id, reason, CloseMode::Graceful);
             self.release_soon(id);
         } else {
             self.watch_progress(id);

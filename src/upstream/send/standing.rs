@@ -5,17 +5,17 @@ use std::sync::Arc;
 
 use super::link::LinkId;
 use super::table::Dealer;
-use crate::engine::{Context, Edit, Event, FRAMER, Inbound, Message, Pipeline};
+use crate::engine::{CloseMode, Context, Edit, Event, HandlerRole, Inbound, Message, Pipeline};
 use crate::stats::{CloseReason, Stat};
 use crate::upstream::pool::Pool;
 
 /// Drops replies before any framer sees them: they need not be in its framing, and must not end the connection.
 pub fn discard_replies(pipeline: &mut Pipeline, pool: &Arc<Pool>) {
     let sink = ReplySink(pool.clone());
-    if pipeline.names().any(|name| name == FRAMER) {
+    if pipeline.contains(HandlerRole::Framer) {
         let mut before = Pipeline::default();
         before.add("replies", sink);
-        pipeline.apply(Edit::AddBefore(FRAMER, before));
+        pipeline.apply(Edit::AddBefore(HandlerRole::Framer.into(), before));
     } else {
         pipeline.add("replies", sink);
     }
@@ -48,7 +48,7 @@ impl Inbound for Standing {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         let error = match event {
             // A server that has hung up may never read what follows.
-            Event::InputClosed => return ctx.close(CloseReason::ServerClosed),
+            Event::InputClosed => return ctx.close(CloseReason::ServerClosed, CloseMode::Graceful),
             // A refused datagram is all that UDP has for a failed connect.
             Event::Error(error) if ctx.channel().is_datagram() => Some(error),
             Event::Inactive(reason) => {
@@ -60,7 +60,7 @@ impl Inbound for Standing {
         let Some(dealer) = std::mem::take(&mut self.dealer).upgrade() else { return };
         // The unsent rest is about to be dealt again, so it must not go out here too.
         if ctx.channel().queued() > 0 {
-            ctx.close(CloseReason::ServerDown);
+            ctx.close(CloseReason::ServerDown, CloseMode::Immediate);
         }
         let bytes_out = ctx.channel().totals().bytes_out;
         dealer.lose(ctx.event_loop, self.link, bytes_out, error);
