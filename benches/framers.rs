@@ -76,8 +76,8 @@ fn measure(codec: &dyn Codec, payload: &[u8]) -> [f64; 2] {
         let mut frames = 0;
         for mut read in wire.chunks(READ) {
             let mut batch = Batch::new(1024);
-            while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-                frames += black_box(cut.unwrap()).len();
+            while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+                frames += black_box(decoded.unwrap()).len();
             }
         }
         assert_eq!(frames, count);

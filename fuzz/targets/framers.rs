@@ -100,8 +100,8 @@ struct Outcome {
 
 impl Outcome {
     /// Returns whether decoding continues.
-    fn record(&mut self, codec: &dyn Codec, cut: Result<Frames<'_>, Fault>) -> bool {
-        let frames = match cut {
+    fn record(&mut self, codec: &dyn Codec, decoded: Result<Frames<'_>, Fault>) -> bool {
+        let frames = match decoded {
             Ok(frames) => frames,
             Err(fault) => {
                 self.faults.push((self.payloads.len(), fault));
@@ -128,14 +128,14 @@ fn decode<'a>(codec: &dyn Codec, reads: impl Iterator<Item = &'a [u8]>, limit: u
     let (mut decoder, mut batch) = (Decoder::default(), Batch::new(limit));
     let mut outcome = Outcome::default();
     for mut read in reads {
-        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-            if !outcome.record(codec, cut) {
+        while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+            if !outcome.record(codec, decoded) {
                 return outcome;
             }
         }
     }
-    if let Some(cut) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
-        outcome.record(codec, cut);
+    if let Some(decoded) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
+        outcome.record(codec, decoded);
     }
     assert_eq!(decoder.held_bytes(), 0);
     outcome

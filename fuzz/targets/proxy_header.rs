@@ -8,12 +8,12 @@ const LONGEST: usize = 16 + u16::MAX as usize;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let whole = Header::parse(input);
-    let mut verdicts = (0..=input.len()).map(|cut| (cut, Header::parse(&input[..cut])));
-    let Some((cut, first)) = verdicts.find(|(_, verdict)| *verdict != Header::Unfinished) else {
+    let mut verdicts = (0..=input.len()).map(|split| (split, Header::parse(&input[..split])));
+    let Some((split, first)) = verdicts.find(|(_, verdict)| *verdict != Header::Unfinished) else {
         return assert!(input.len() < LONGEST);
     };
-    assert_eq!(first, whole, "cut at {cut}");
+    assert_eq!(first, whole, "split at {split}");
     if let Header::Complete { length, .. } = first {
-        assert_eq!(length, cut);
+        assert_eq!(length, split);
     }
 });

@@ -11,7 +11,7 @@ use crate::config::Source;
 use crate::daemon::admin::report::{Connection, Stalled};
 
 pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
-    remote.talk(source, |daemon| {
+    remote.with_daemon(source, |daemon| {
         let mut connections = daemon.connections()?;
         connections.sort_by(|a, b| b.age_seconds.total_cmp(&a.age_seconds));
         if remote.json {

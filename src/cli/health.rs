@@ -7,7 +7,7 @@ use super::remote::Remote;
 use crate::config::Source;
 
 pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
-    let outcome = remote.talk(source, |daemon| {
+    let outcome = remote.with_daemon(source, |daemon| {
         daemon.health()?;
         remote.print_outcome("healthy", &json!({ "ok": true }))
     });

@@ -15,7 +15,7 @@ pub struct Args {
 }
 
 pub fn run(Args { id, remote }: &Args, source: &Source) -> Result<(), Failure> {
-    remote.talk(source, |daemon| {
+    remote.with_daemon(source, |daemon| {
         daemon.kill(*id)?;
         remote.print_outcome(&format!("closed connection {id}"), &json!({ "ok": true, "id": id }))
     })

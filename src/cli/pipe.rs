@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::failure::Failure;
-use crate::config::{Source, fault_on_stream};
+use crate::config::{Source, error_on_stream};
 use crate::daemon::{self, PipeOptions};
 use crate::values::{Address, unknown_name};
 
@@ -32,10 +32,10 @@ pub fn run(args: Args, source: &Source) -> Result<(), Failure> {
             "listener `{name}` takes datagrams, and has no framer to cut them from standard input"
         )));
     }
-    if let Some(fault) = fault_on_stream(listener, &plan.upstreams) {
+    if let Some(error) = error_on_stream(listener, &plan.upstreams) {
         let name = &listener.name;
         return Err(Failure::Usage(format!(
-            "listener `{name}` takes datagrams, and standard input is a stream: {fault}"
+            "listener `{name}` takes datagrams, and standard input is a stream: {error}"
         )));
     }
     let options = PipeOptions {

@@ -7,7 +7,7 @@ use super::remote::Remote;
 use crate::config::Source;
 
 pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
-    remote.talk(source, |daemon| {
+    remote.with_daemon(source, |daemon| {
         let notes = daemon.reload()?;
         let text: String = notes.iter().map(|note| format!("\nnote: {note}")).collect();
         remote.print_outcome(&format!("reloaded{text}"), &json!({ "ok": true, "notes": notes }))

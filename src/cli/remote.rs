@@ -11,7 +11,7 @@ use super::failure::Failure;
 use crate::config::Source;
 use crate::daemon::admin::control::{self, Client};
 
-const WHAT_TO_SET: &str = "Set `control = \"/path/to/control.sock\"` under [admin] in the daemon's \
+const CONTROL_SOCKET_HINT: &str = "Set `control = \"/path/to/control.sock\"` under [admin] in the daemon's \
                            config, and give this command that config with --config, or that path \
                            with --control.";
 
@@ -28,7 +28,7 @@ pub struct Remote {
 
 impl Remote {
     /// Finds the daemon and runs `command` with it. With `--json`, a failure is printed as JSON too.
-    pub fn talk(
+    pub fn with_daemon(
         &self,
         source: &Source,
         command: impl FnOnce(&Client) -> Result<(), Failure>,
@@ -48,7 +48,7 @@ impl Remote {
             None => source.control_path()?,
         };
         control::locate(named).map(Client::new).ok_or_else(|| {
-            Failure::Runtime(format!("{source} names no control socket\n{WHAT_TO_SET}"))
+            Failure::Runtime(format!("{source} names no control socket\n{CONTROL_SOCKET_HINT}"))
         })
     }
 
@@ -75,7 +75,7 @@ impl From<control::Error> for Failure {
                     format!("{error}\nOnly the daemon's user and root may use the control socket.")
                 }
                 _ => format!(
-                    "{error}\nIs the daemon running? If it is, it has no control socket there. {WHAT_TO_SET}"
+                    "{error}\nIs the daemon running? If it is, it has no control socket there. {CONTROL_SOCKET_HINT}"
                 ),
             }),
             _ => Self::Runtime(error.to_string()),
@@ -95,14 +95,14 @@ mod tests {
     use crate::daemon::admin::operations::fake::Fake;
 
     #[test]
-    fn a_broken_config_still_leads_to_the_daemon_and_its_verdict() {
+    fn a_broken_config_still_finds_the_daemon_and_reports_its_result() {
         let directory = tempfile::tempdir().unwrap();
         let [config, socket] = ["config", "socket"].map(|name| directory.path().join(name));
         fs::write(&config, format!("[admin]\ncontrol = {socket:?}\n[listener.")).unwrap();
         let remote = Remote { control: None, json: false };
         let source = Source::File(config);
-        let reload = || remote.talk(&source, |daemon| Ok(daemon.reload().map(drop)?));
-        assert!(reload().unwrap_err().to_string().ends_with(WHAT_TO_SET));
+        let reload = || remote.with_daemon(&source, |daemon| Ok(daemon.reload().map(drop)?));
+        assert!(reload().unwrap_err().to_string().ends_with(CONTROL_SOCKET_HINT));
 
         let daemon = Arc::new(Fake::default());
         let _server = control::serve(UnixListener::bind(socket).unwrap(), daemon.clone()).unwrap();

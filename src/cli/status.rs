@@ -20,7 +20,7 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(500);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 /// A refusal has a row of its own.
-const UNREMARKABLE_ENDS: [CloseReason; 6] = {
+const NORMAL_CLOSE_REASONS: [CloseReason; 6] = {
     use CloseReason::*;
     [ClientClosed, ServerClosed, SessionTimeout, Finished, Shutdown, Refused]
 };
@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(Args { watch, remote }: &Args, source: &Source) -> Result<(), Failure> {
     let show = if remote.json { show_json } else { show_tables };
-    remote.talk(source, |daemon| show(daemon, *watch))
+    remote.with_daemon(source, |daemon| show(daemon, *watch))
 }
 
 fn show_json(daemon: &Client, watch: bool) -> Result<(), Failure> {
@@ -212,7 +212,7 @@ impl Readings<'_> {
                 add(&place, "connections refused", reason, total);
             }
             for (reason, &total) in &listener.connections_closed {
-                if !UNREMARKABLE_ENDS.iter().any(|end| end.label() == reason) {
+                if !NORMAL_CLOSE_REASONS.iter().any(|end| end.label() == reason) {
                     add(&place, "connections cut", reason, total);
                 }
             }

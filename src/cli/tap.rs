@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 pub fn run(Args { listener, remote }: &Args, source: &Source) -> Result<(), Failure> {
-    remote.talk(source, |daemon| {
+    remote.with_daemon(source, |daemon| {
         let mut tap = daemon.tap(listener)?;
         // From this line on, no frame passes unseen or uncounted: a script can wait for it.
         let _ = writeln!(io::stderr(), "tapping {listener}; Ctrl-C stops");
@@ -42,9 +42,9 @@ fn describe(event: &TapEvent) -> String {
                 Direction::In => "in ",
                 Direction::Out => "out",
             };
-            let cut = if *length > payload.len() as u64 { "..." } else { "" };
+            let ellipsis = if *length > payload.len() as u64 { "..." } else { "" };
             let (peer, payload) = (escaped(peer), payload.escape_ascii());
-            format!("{connection}  {peer}  {direction} {length:>6} B  \"{payload}\"{cut}")
+            format!("{connection}  {peer}  {direction} {length:>6} B  \"{payload}\"{ellipsis}")
         }
     }
 }
@@ -58,12 +58,12 @@ mod tests {
     }
 
     #[test]
-    fn a_peers_bytes_stay_text() {
+    fn a_peers_bytes_are_escaped() {
         assert_eq!(line(b"a\x1b[2J\xff\n"), r#"7  unix:\n  in       7 B  "a\x1b[2J\xff\n""#);
     }
 
     #[test]
-    fn a_cut_payload_says_so() {
+    fn a_truncated_payload_is_marked() {
         assert!(line(&[b'a'; 4096]).ends_with("a\""));
         assert!(line(&[b'a'; 4097]).ends_with("a\"..."));
     }

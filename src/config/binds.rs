@@ -33,7 +33,7 @@ enum Claim {
     Other(Address),
 }
 
-struct Holder {
+struct Binding {
     address: Address,
     /// For messages.
     owner: String,
@@ -42,7 +42,7 @@ struct Holder {
 
 #[derive(Default)]
 pub(super) struct Binds {
-    holders: Vec<Holder>,
+    bindings: Vec<Binding>,
     claims: HashMap<Claim, usize>,
     /// One holder of each port, for a wildcard to collide with.
     ports: HashMap<Port, usize>,
@@ -60,16 +60,16 @@ impl Binds {
         for (index, Table { plan, node }) in listeners.iter().enumerate() {
             for (address, item) in plan.bind.iter().zip(report.items_read(node.get("bind"))) {
                 let owner = format!("listener `{}`", plan.name);
-                let holder = Holder { address: address.clone(), owner, listener: Some(index) };
-                binds.add(holder, plan.socket.v6_only, item.span(), report);
+                let binding = Binding { address: address.clone(), owner, listener: Some(index) };
+                binds.add(binding, plan.socket.v6_only, item.span(), report);
             }
         }
         let control = admin.control.clone().map(|path| Address::Unix(UnixAddress::Path(path)));
         let metrics = admin.metrics.clone().map(Address::Tcp);
         for (key, address) in [("control", control), ("metrics", metrics)] {
             if let (Some(address), Some(table)) = (address, root.get("admin")) {
-                let holder = Holder { address, owner: format!("`admin.{key}`"), listener: None };
-                binds.add(holder, false, table.span_of(key), report);
+                let binding = Binding { address, owner: format!("`admin.{key}`"), listener: None };
+                binds.add(binding, false, table.span_of(key), report);
             }
         }
         binds
@@ -77,7 +77,7 @@ impl Binds {
 
     /// The index of the listener that certainly gets what is sent to `address`.
     pub fn listener_at(&self, address: &Address) -> Option<usize> {
-        let holder = claims(address, true).into_iter().find_map(|claim| match claim {
+        let binding = claims(address, true).into_iter().find_map(|claim| match claim {
             Claim::Port(port, host) => {
                 // A connection to the unspecified address goes to loopback.
                 let host = if host == Host::Any { loopback(port.family) } else { host };
@@ -87,32 +87,32 @@ impl Binds {
             }
             other => self.claims.get(&other),
         });
-        self.holders[*holder?].listener
+        self.bindings[*binding?].listener
     }
 
     pub fn local_names(&self) -> Vec<&str> {
-        let names = self.holders.iter().filter_map(|holder| match &holder.address {
+        let names = self.bindings.iter().filter_map(|binding| match &binding.address {
             Address::Local(name) => Some(name.as_str()),
             _ => None,
         });
         names.collect()
     }
 
-    fn add(&mut self, holder: Holder, v6_only: bool, span: Span, report: &mut Report) {
-        let claims = claims(&holder.address, v6_only);
-        if let Some(&rival) = claims.iter().find_map(|claim| self.rival(claim)) {
-            return report.error(span, overlap(&holder.address, &self.holders[rival]));
+    fn add(&mut self, binding: Binding, v6_only: bool, span: Span, report: &mut Report) {
+        let claims = claims(&binding.address, v6_only);
+        if let Some(&conflict) = claims.iter().find_map(|claim| self.conflict(claim)) {
+            return report.error(span, overlap(&binding.address, &self.bindings[conflict]));
         }
         for claim in claims {
             if let Claim::Port(port, _) = claim {
-                self.ports.entry(port).or_insert(self.holders.len());
+                self.ports.entry(port).or_insert(self.bindings.len());
             }
-            self.claims.insert(claim, self.holders.len());
+            self.claims.insert(claim, self.bindings.len());
         }
-        self.holders.push(holder);
+        self.bindings.push(binding);
     }
 
-    fn rival(&self, claim: &Claim) -> Option<&usize> {
+    fn conflict(&self, claim: &Claim) -> Option<&usize> {
         self.claims.get(claim).or_else(|| match claim {
             Claim::Port(port, Host::Any) => self.ports.get(port),
             Claim::Port(port, _) => self.claims.get(&Claim::Port(*port, Host::Any)),
@@ -121,7 +121,7 @@ impl Binds {
     }
 }
 
-fn overlap(address: &Address, Holder { address: taken, owner, .. }: &Holder) -> String {
+fn overlap(address: &Address, Binding { address: taken, owner, .. }: &Binding) -> String {
     if address == taken {
         return format!("`{address}` is already bound by {owner}");
     }

@@ -34,7 +34,7 @@ pub(super) fn read<'a>(
 }
 
 /// Why a listener's pipeline cannot serve a stream, which that of a UDP listener need not.
-pub fn fault_on_stream(listener: &ListenerPlan, upstreams: &[UpstreamPlan]) -> Option<String> {
+pub fn error_on_stream(listener: &ListenerPlan, upstreams: &[UpstreamPlan]) -> Option<String> {
     let upstreams = upstreams.iter().map(|plan| (&*plan.name, Some(plan.destination()))).collect();
     let mut report = Report::default();
     check_listener_pipeline(&listener.pipeline, Flow::new(&upstreams, false), &mut report);

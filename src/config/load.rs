@@ -9,8 +9,8 @@ use super::binds::Binds;
 use super::plan::{ListenerPlan, Plan, UpstreamPlan};
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use super::table::{Table, named_tables};
-use super::{circles, listener, upstream};
-use crate::document::{Node, Report, later};
+use super::{cycles, listener, upstream};
+use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
 use crate::upstream::UpstreamOptions;
 use crate::values::Size;
@@ -30,10 +30,10 @@ pub(super) struct File {
     log: LogOptions,
     admin: AdminOptions,
     /// Listeners, by name.
-    #[serde(deserialize_with = "later")]
+    #[serde(deserialize_with = "read_later")]
     listener: HashMap<String, ListenerPlan>,
     /// Upstreams, by name.
-    #[serde(deserialize_with = "later")]
+    #[serde(deserialize_with = "read_later")]
     upstream: HashMap<String, UpstreamSchema>,
 }
 
@@ -85,7 +85,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
         listener::check_pipelines(&listener.plan, &destinations, report);
     }
     let binds = Binds::claim(&listeners, &admin, root, report);
-    circles::check(&listeners, &upstreams, &binds, report);
+    cycles::check(&listeners, &upstreams, &binds, report);
     warn_of_unused(&listeners, &upstreams, report);
     warn_of_large_frames(&listeners, runtime.buffer_limit, report);
 
@@ -113,16 +113,16 @@ fn warn_of_unused(
     upstreams: &[Table<UpstreamPlan>],
     report: &mut Report,
 ) {
-    let mut is_fed_frames = HashMap::new();
+    let mut receives_frames = HashMap::new();
     for listener in listeners {
         listener.plan.pipeline.walk(&mut |entry| {
             if let Some((Target::Upstream(name), per)) = entry.spec.target() {
-                *is_fed_frames.entry(name).or_default() |= per == Per::Frame;
+                *receives_frames.entry(name).or_default() |= per == Per::Frame;
             }
         });
     }
     for Table { plan: UpstreamPlan { name, .. }, node } in upstreams {
-        match (is_fed_frames.get(name), node.get("queue")) {
+        match (receives_frames.get(name), node.get("queue")) {
             (None, _) => {
                 report.warn(node.key_span(), format!("nothing sends to upstream `{name}`"))
             }

@@ -1,7 +1,7 @@
 //! From TOML text to an immutable, validated [`Plan`]. Nothing here binds, dials or resolves.
 
 mod binds;
-mod circles;
+mod cycles;
 mod listener;
 mod load;
 mod plan;
@@ -12,7 +12,7 @@ mod source;
 mod table;
 mod upstream;
 
-pub use listener::fault_on_stream;
+pub use listener::error_on_stream;
 pub use plan::{ListenerPlan, Plan, UpstreamPlan};
 pub use schema::schema;
 pub use settings::{AdminOptions, LogFormat, LogOptions, RuntimeOptions};

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
-use crate::document::later;
+use crate::document::read_later;
 use crate::handlers::{Destination, Entries, PipelineSchema};
 use crate::upstream::UpstreamOptions;
 use crate::values::{Address, List, SocketOptions, Timeout, non_empty, within};
@@ -38,11 +38,11 @@ pub struct ListenerPlan {
     pub bind: List<Address>,
     /// The handlers of each connection or UDP session, ending in `echo`, `discard`, `forward` or
     /// `route`.
-    #[serde(deserialize_with = "later")]
+    #[serde(deserialize_with = "read_later")]
     #[schemars(with = "PipelineSchema")]
     pub pipeline: Entries,
     /// The handlers that see a client before a worker does: `logging`, `ip_filter` and `limit`.
-    #[serde(deserialize_with = "later")]
+    #[serde(deserialize_with = "read_later")]
     #[schemars(with = "PipelineSchema")]
     pub accept_pipeline: Entries,
     /// Logs each connection as it opens and as it closes.

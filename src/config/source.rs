@@ -87,7 +87,7 @@ impl Source {
     /// Just `[admin] control`, even from a file with errors: `reload` has to reach the daemon then.
     pub fn control_path(&self) -> Result<Option<PathBuf>, ConfigError> {
         let text = self.read()?;
-        let document = Document::salvage(without_bom(&text));
+        let document = Document::parse_lenient(without_bom(&text));
         let admin = document.root().get("admin");
         Ok(admin.and_then(|admin| Report::default().read::<AdminOptions>(admin)?.control))
     }

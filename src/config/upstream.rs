@@ -89,8 +89,9 @@ fn check_transport(options: &UpstreamOptions, node: Node, report: &mut Report) {
         return table::refuse(node, "max_datagram", "UDP servers", report);
     }
     table::refuse(node, "send_proxy", "stream servers, and these are UDP", report);
-    let is_blind = options.health.as_ref().is_some_and(|h| h.send.is_none() || h.expect.is_none());
-    if is_blind && !report.doubts(node, "health") {
+    let lacks_probe =
+        options.health.as_ref().is_some_and(|h| h.send.is_none() || h.expect.is_none());
+    if lacks_probe && !report.doubts(node, "health") {
         let message = "UDP has no connect to test, so `health` needs both `send` and `expect`";
         report.error(node.span_of("health"), message);
     }

@@ -15,7 +15,7 @@ use super::node::{Node, NodeId, Span};
 
 /// For `deserialize_with`: accepts anything and leaves the field at its default, for a key whose
 /// [`Node`] the caller reads afterwards.
-pub fn later<'de, D: Deserializer<'de>, T: Default>(deserializer: D) -> Result<T, D::Error> {
+pub fn read_later<'de, D: Deserializer<'de>, T: Default>(deserializer: D) -> Result<T, D::Error> {
     IgnoredAny::deserialize(deserializer).map(|_| T::default())
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Error {
 }
 
 impl Error {
-    fn leaving(mut self, node: Node, span: Span) -> Self {
+    fn with_parent(mut self, node: Node, span: Span) -> Self {
         self.span.get_or_insert(span);
         self.path.push(node.id());
         self
@@ -117,7 +117,8 @@ impl<'a> NodeDeserializer<'a, '_> {
     }
 
     fn child<S: DeserializeSeed<'a>>(self, node: Node<'a>, seed: S) -> Result<S::Value, Error> {
-        seed.deserialize(Self { node, ..self }).map_err(|error| error.leaving(node, node.span()))
+        seed.deserialize(Self { node, ..self })
+            .map_err(|error| error.with_parent(node, node.span()))
     }
 }
 
@@ -241,7 +242,7 @@ impl<'a, I: Iterator<Item = (&'a str, Node<'a>)>> de::MapAccess<'a> for Entries<
         let Some((key, value)) = self.rest.next() else { return Ok(None) };
         self.value = value;
         let key = seed.deserialize(BorrowedStrDeserializer::<Error>::new(key));
-        key.map(Some).map_err(|error| error.leaving(value, value.key_span()))
+        key.map(Some).map_err(|error| error.with_parent(value, value.key_span()))
     }
 
     fn next_value_seed<S: DeserializeSeed<'a>>(&mut self, seed: S) -> Result<S::Value, Error> {

@@ -7,7 +7,7 @@ mod node;
 mod render;
 mod report;
 
-pub use deserializer::later;
+pub use deserializer::read_later;
 pub use node::{Document, Node, Span};
 pub use render::Renderer;
 pub use report::{Diagnostic, Report};

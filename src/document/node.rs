@@ -25,7 +25,7 @@ impl<'a> Document<'a> {
         let (root, errors) = DeTable::parse_recoverable(text);
         let document = Self::of(root);
         if errors.is_empty() {
-            return match document.root().below(MAX_DEPTH) {
+            return match document.root().find_deeper_than(MAX_DEPTH) {
                 Some(span) => Err(vec![(span, format!("values nest at most {MAX_DEPTH} deep"))]),
                 None => Ok(document),
             };
@@ -42,7 +42,7 @@ impl<'a> Document<'a> {
     }
 
     /// Parses as much of `text` as makes sense.
-    pub fn salvage(text: &'a str) -> Self {
+    pub fn parse_lenient(text: &'a str) -> Self {
         Self::of(DeTable::parse_recoverable(text).0)
     }
 
@@ -112,9 +112,9 @@ impl<'a> Node<'a> {
     }
 
     /// The place of some value that lies more than `depth` levels inside this one.
-    fn below(self, depth: usize) -> Option<Span> {
+    fn find_deeper_than(self, depth: usize) -> Option<Span> {
         let search = |child| match depth.checked_sub(1) {
-            Some(depth) => Self::new(child).below(depth),
+            Some(depth) => Self::new(child).find_deeper_than(depth),
             None => Some(Self::new(child).span()),
         };
         match self.value() {

@@ -66,17 +66,17 @@ impl Report {
     /// comes back may therefore hold defaults where the file has errors: ask [`Self::doubts`]
     /// before finding fault with those.
     pub fn read<T: DeserializeOwned>(&mut self, node: Node) -> Option<T> {
-        self.read_beside(node, None)
+        self.read_with_extra_key(node, None)
     }
 
     /// Like [`Self::read`], without `key`, which the caller reads for itself.
     pub fn read_without<T: DeserializeOwned>(&mut self, node: Node, key: &str) -> Option<T> {
         self.hidden.extend(node.get(key).map(Node::id));
-        self.read_beside(node, Some(key).filter(|key| node.get(key).is_none()))
+        self.read_with_extra_key(node, Some(key).filter(|key| node.get(key).is_none()))
     }
 
     /// `other_key` is valid in `node` too, and so worth suggesting.
-    fn read_beside<T: DeserializeOwned>(
+    fn read_with_extra_key<T: DeserializeOwned>(
         &mut self,
         node: Node,
         other_key: Option<&str>,
@@ -86,9 +86,9 @@ impl Report {
                 Ok(value) => return Some(value),
                 Err(error) => error,
             };
-            let culprit = error.path.first().copied();
+            let failed_value = error.path.first().copied();
             self.record(node, other_key, error);
-            self.hidden.insert(culprit?);
+            self.hidden.insert(failed_value?);
         }
         None
     }

@@ -28,7 +28,7 @@ pub trait Codec: Encoder {
 
     /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
     /// `input` is used up.
-    fn cut<'a, 'input: 'a>(
+    fn decode<'a, 'input: 'a>(
         &self,
         decoder: &mut Decoder,
         input: &mut &'input [u8],
@@ -93,8 +93,8 @@ impl<F: Framing> Codec for Configured<F> {
         enough: usize,
     ) -> (usize, Option<EncodeError>) {
         for (index, payload) in frames.payloads().enumerate() {
-            if let Err(unfit) = self.encode(payload, out) {
-                return (index, Some(unfit));
+            if let Err(error) = self.encode(payload, out) {
+                return (index, Some(error));
             }
             if out.len() >= enough {
                 return (index + 1, None);
@@ -103,13 +103,13 @@ impl<F: Framing> Codec for Configured<F> {
         (frames.len(), None)
     }
 
-    fn cut<'a, 'input: 'a>(
+    fn decode<'a, 'input: 'a>(
         &self,
         decoder: &mut Decoder,
         input: &mut &'input [u8],
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>> {
-        decoder.cut(&self.framing, &self.rules, input, batch)
+        decoder.decode(&self.framing, &self.rules, input, batch)
     }
 
     fn finish<'a>(

@@ -98,7 +98,7 @@ impl Decoder {
 
     /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
     /// `input` is used up.
-    pub(super) fn cut<'a, 'input: 'a, F: Framing>(
+    pub(super) fn decode<'a, 'input: 'a, F: Framing>(
         &mut self,
         framing: &F,
         rules: &Rules,
@@ -108,7 +108,7 @@ impl Decoder {
         while !input.is_empty() {
             if !self.is_inside_frame() {
                 let data = *input;
-                let verbatim = self.cut_in_place(framing, rules, input, batch);
+                let verbatim = self.decode_in_place(framing, rules, input, batch);
                 if !batch.spans.is_empty() {
                     if !verbatim {
                         batch.spans.iter_mut().for_each(|span| *span = Span::bare(span.payload()));
@@ -120,10 +120,10 @@ impl Decoder {
                     break;
                 }
             }
-            if let Err(fault) = self.look_ahead(framing, rules, input) {
+            if let Err(fault) = self.scan_current_frame(framing, rules, input) {
                 return Some(Err(fault));
             }
-            if let Some((frame, span, framing)) = self.gather(rules, input) {
+            if let Some((frame, span, framing)) = self.accumulate(rules, input) {
                 return Some(Ok(batch.single(frame, span, framing)));
             }
         }
@@ -132,7 +132,7 @@ impl Decoder {
 
     /// The fast path: lists whole frames up to the first bad one, and holds an unfinished tail.
     /// Says whether all the listed frames may be written as they came.
-    fn cut_in_place<F: Framing>(
+    fn decode_in_place<F: Framing>(
         &mut self,
         framing: &F,
         rules: &Rules,
@@ -178,7 +178,7 @@ impl Decoder {
     }
 
     /// Scans `input` as the next part of the current frame, unless its end is known already.
-    fn look_ahead<F: Framing>(
+    fn scan_current_frame<F: Framing>(
         &mut self,
         framing: &F,
         rules: &Rules,
@@ -203,13 +203,17 @@ impl Decoder {
         }
         let fault = self.fault(FaultKind::Oversize);
         self.skipping = true;
-        self.gather(rules, input);
+        self.accumulate(rules, input);
         Err(fault)
     }
 
     /// Takes the part of `input` that belongs to the current frame, and returns the frame if that
     /// completes it and it is not being skipped.
-    fn gather(&mut self, rules: &Rules, input: &mut &[u8]) -> Option<(Vec<u8>, Span, FramingId)> {
+    fn accumulate(
+        &mut self,
+        rules: &Rules,
+        input: &mut &[u8],
+    ) -> Option<(Vec<u8>, Span, FramingId)> {
         let mut len = input.len();
         if let State::Filling { missing, .. } = &mut self.state {
             len = (len as u64).min(*missing) as usize;

@@ -11,7 +11,7 @@ use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen, append};
 use crate::engine::EncodeError;
 use crate::values::{ByteString, List};
 
-const MOST_DELIMITERS: usize = 16;
+const MAX_DELIMITERS: usize = 16;
 
 framer_options! {
     /// Cuts a frame at each delimiter.
@@ -33,14 +33,14 @@ impl FramerOptions for Delimiter {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
         let delimiters: Vec<&[u8]> = self.delimiters.iter().map(|bytes| &bytes.0[..]).collect();
         let start = self.start.as_ref().map(|bytes| &bytes.0[..]);
-        if !(1..=MOST_DELIMITERS).contains(&delimiters.len()) {
-            return Err(format!("`delimiters` must list 1 to {MOST_DELIMITERS} delimiters"));
+        if !(1..=MAX_DELIMITERS).contains(&delimiters.len()) {
+            return Err(format!("`delimiters` must list 1 to {MAX_DELIMITERS} delimiters"));
         }
-        let is_absurd = |marker: &[u8]| !(1..=EDGE).contains(&marker.len());
-        if delimiters.iter().copied().any(is_absurd) {
+        let has_invalid_length = |marker: &[u8]| !(1..=EDGE).contains(&marker.len());
+        if delimiters.iter().copied().any(has_invalid_length) {
             return Err(format!("each of `delimiters` must be 1 to {EDGE} bytes long"));
         }
-        if start.is_some_and(is_absurd) {
+        if start.is_some_and(has_invalid_length) {
             return Err(format!("`start` must be 1 to {EDGE} bytes long"));
         }
         let rules = Rules { flush_partial: self.flush_partial, ..self.rules()? };
@@ -101,7 +101,7 @@ impl Delimited {
     }
 
     /// How much of what follows the start marker cannot turn out to be part of a delimiter.
-    fn certain_payload(&self, seen: Seen<'_>) -> usize {
+    fn min_payload_len(&self, seen: Seen<'_>) -> usize {
         let body = seen.len().saturating_sub(self.start.len());
         let begun = self.longest_first.iter().filter_map(|delimiter| {
             (1..delimiter.len().min(body + 1))
@@ -125,7 +125,7 @@ impl Framing for Delimited {
                 let payload = (found.start - header) as u64;
                 Scan::Frame(Extent { header, payload, trailer: found.len() })
             }
-            None => Scan::More(self.certain_payload(seen)),
+            None => Scan::More(self.min_payload_len(seen)),
         }
     }
 

@@ -64,7 +64,7 @@ fn find_close(bytes: &[u8], brackets: [u8; 2], nesting: &mut Nesting) -> Option<
     let (blocks, tail) = bytes.as_chunks();
     for (index, block) in blocks.iter().enumerate() {
         let masks = classify(block, brackets);
-        if let Some(len) = follow(block, masks, brackets, nesting) {
+        if let Some(len) = track_nesting(block, masks, brackets, nesting) {
             return Some(index * BLOCK + len);
         }
     }
@@ -72,13 +72,13 @@ fn find_close(bytes: &[u8], brackets: [u8; 2], nesting: &mut Nesting) -> Option<
         return None;
     }
     let masks = classify_tail(bytes, tail.len(), brackets);
-    Some(blocks.len() * BLOCK + follow(tail, masks, brackets, nesting)?)
+    Some(blocks.len() * BLOCK + track_nesting(tail, masks, brackets, nesting)?)
 }
 
 /// Carries `nesting` through one block. Quotes are many, so they are handled all at once; only
 /// brackets and backslashes are visited.
 #[inline(always)]
-fn follow(
+fn track_nesting(
     part: &[u8],
     (mut quotes, mut marks): (u64, u64),
     [open, _]: [u8; 2],

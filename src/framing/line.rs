@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::codec::{Codec, codec};
-use super::masks::{HAS_VECTORS, STRETCH, find, positions};
+use super::masks::{CHUNK, HAS_VECTORS, find, positions};
 use super::options::{FramerOptions, framer_options};
 use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
@@ -59,14 +59,14 @@ impl Framing for Lines {
     /// Faster than `scan` for short lines, since no search waits for the one before it.
     #[inline(always)]
     fn list(&self, data: &[u8], max_frame: usize, limit: usize, spans: &mut Vec<Span>) -> usize {
-        if !HAS_VECTORS || data.len() < STRETCH {
+        if !HAS_VECTORS || data.len() < CHUNK {
             return 0;
         }
-        let (mut start, mut found) = (0, [0; STRETCH]);
-        for (index, stretch) in data.chunks(STRETCH).enumerate() {
-            let feeds = positions(b'\n', stretch, &mut found);
-            for &feed in feeds {
-                let lf = index * STRETCH + usize::from(feed);
+        let (mut start, mut found) = (0, [0; CHUNK]);
+        for (index, chunk) in data.chunks(CHUNK).enumerate() {
+            let line_feeds = positions(b'\n', chunk, &mut found);
+            for &offset in line_feeds {
+                let lf = index * CHUNK + usize::from(offset);
                 let payload = start..lf - usize::from(lf > start && data[lf - 1] == b'\r');
                 if payload.end - start > max_frame || spans.len() == limit {
                     return start;
@@ -75,7 +75,7 @@ impl Framing for Lines {
                 start = lf + 1;
             }
             // For lines this long, `memchr` is the faster search.
-            if feeds.len() < 2 {
+            if line_feeds.len() < 2 {
                 break;
             }
         }

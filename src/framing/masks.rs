@@ -28,17 +28,17 @@ pub fn mask<const N: usize>(block: &[u8; BLOCK], needles: [u8; N]) -> u64 {
 }
 
 /// How many bytes [`positions`] searches at once.
-pub const STRETCH: usize = 32 * BLOCK;
+pub const CHUNK: usize = 32 * BLOCK;
 
 /// Where `needle` is in the whole blocks of `stretch`. A block's first match is noted with no branch,
 /// since whether it has one cannot be predicted.
 #[inline(always)]
-pub fn positions<'a>(needle: u8, stretch: &[u8], found: &'a mut [u16; STRETCH]) -> &'a [u16] {
+pub fn positions<'a>(needle: u8, chunk: &[u8], found: &'a mut [u16; CHUNK]) -> &'a [u16] {
     let mut count = 0;
-    for (index, block) in stretch.as_chunks().0.iter().enumerate() {
+    for (index, block) in chunk.as_chunks().0.iter().enumerate() {
         let mut matches = mask(block, [needle]);
         loop {
-            found[count % STRETCH] = (index * BLOCK) as u16 + matches.trailing_zeros() as u16;
+            found[count % CHUNK] = (index * BLOCK) as u16 + matches.trailing_zeros() as u16;
             count += usize::from(matches != 0);
             matches &= matches.wrapping_sub(1);
             if matches == 0 {

@@ -11,7 +11,7 @@ use crate::engine::EncodeError;
 use crate::values::choice;
 
 /// Any count of so many digits fits 64 bits.
-const MOST_DIGITS: usize = 19;
+const MAX_DIGITS: usize = 19;
 const LINES: Lines = Lines(Ending::Lf);
 
 framer_options! {
@@ -47,7 +47,7 @@ fn octet_count(seen: Seen<'_>) -> Option<Scan> {
     let (mut digits, mut payload) = (0, 0);
     loop {
         return Some(match seen.get(digits) {
-            Some(digit @ b'0'..=b'9') if digits < MOST_DIGITS => {
+            Some(digit @ b'0'..=b'9') if digits < MAX_DIGITS => {
                 payload = payload * 10 + u64::from(digit - b'0');
                 digits += 1;
                 continue;

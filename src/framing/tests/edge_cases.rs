@@ -4,7 +4,7 @@ use super::*;
 
 /// Checks the frames of `input`, and its fault as `OFFSET: the start of the reason`.
 #[track_caller]
-fn assert_cuts(text: &str, input: &[u8], payloads: &[&str], fault: Option<&str>) {
+fn assert_decodes(text: &str, input: &[u8], payloads: &[&str], fault: Option<&str>) {
     let outcome = decode_every_way(&*framer(text), input);
     assert_eq!(
         Vec::from_iter(outcome.payloads.iter().map(|p| String::from_utf8_lossy(p))),
@@ -20,7 +20,7 @@ fn assert_cuts(text: &str, input: &[u8], payloads: &[&str], fault: Option<&str>)
 
 #[test]
 fn syslog_tells_the_framings_apart_at_each_message() {
-    assert_cuts(
+    assert_decodes(
         "syslog",
         b"5 <1>a\n<2>b\r\n4 <3>c<4>d\n",
         &["<1>a\n", "<2>b", "<3>c", "<4>d"],
@@ -30,54 +30,59 @@ fn syslog_tells_the_framings_apart_at_each_message() {
 
 #[test]
 fn syslog_drops_blank_lines() {
-    assert_cuts("syslog", b"\n4 <1>a\r\n4 <2>b\n\n", &["<1>a", "<2>b"], None);
+    assert_decodes("syslog", b"\n4 <1>a\r\n4 <2>b\n\n", &["<1>a", "<2>b"], None);
 }
 
 #[test]
 fn syslog_reads_digits_without_a_space_as_a_line() {
-    assert_cuts("syslog", b"2031-01-02 up\n007: x\n42\n", &["2031-01-02 up", "007: x", "42"], None);
+    assert_decodes(
+        "syslog",
+        b"2031-01-02 up\n007: x\n42\n",
+        &["2031-01-02 up", "007: x", "42"],
+        None,
+    );
 }
 
 #[test]
 fn syslog_refuses_impossible_counts() {
-    assert_cuts("syslog", b"1 a0 1 b", &["a"], Some("3: the octet count begins with a zero"));
-    assert_cuts("syslog", &[b'9'; 20], &[], Some("0: the octet count has too many digits"));
-    assert_cuts("syslog", b"9999999999999999999 x", &[], Some("0: the frame is longer"));
+    assert_decodes("syslog", b"1 a0 1 b", &["a"], Some("3: the octet count begins with a zero"));
+    assert_decodes("syslog", &[b'9'; 20], &[], Some("0: the octet count has too many digits"));
+    assert_decodes("syslog", b"9999999999999999999 x", &[], Some("0: the frame is longer"));
 }
 
 #[test]
 fn mllp_allows_only_line_ends_between_blocks() {
-    assert_cuts("mllp", b"\r\n\x0bA\r\x1c\r\n\x0bB\x1c\r\r\n", &["A\r", "B"], None);
-    assert_cuts("mllp", b"\x0bA\x1c\rMSH|\x0bB\x1c\r", &["A"], Some("4: stray bytes"));
+    assert_decodes("mllp", b"\r\n\x0bA\r\x1c\r\n\x0bB\x1c\r\r\n", &["A\r", "B"], None);
+    assert_decodes("mllp", b"\x0bA\x1c\rMSH|\x0bB\x1c\r", &["A"], Some("4: stray bytes"));
 }
 
 #[test]
 fn mllp_ends_a_block_only_at_the_pair() {
-    assert_cuts("mllp", b"\x0bA\x1cB\x0bC\x1c\x1c\r", &["A\x1cB\x0bC\x1c"], None);
-    assert_cuts("mllp", b"\x0bA\x1c", &[], Some("0: the input ended"));
+    assert_decodes("mllp", b"\x0bA\x1cB\x0bC\x1c\x1c\r", &["A\x1cB\x0bC\x1c"], None);
+    assert_decodes("mllp", b"\x0bA\x1c", &[], Some("0: the input ended"));
 }
 
 #[test]
 fn a_start_marker_is_required_and_is_no_part_of_a_delimiter() {
     let quoted = "delimiter start = '|', delimiters = '|'";
-    assert_cuts(quoted, b"|a|\r\n||x|b|", &["a", ""], Some("7: stray bytes"));
-    assert_cuts("delimiter start = 'ab', delimiters = 'bc'", b"abcbc", &["c"], None);
-    assert_cuts("delimiter start = \"\\n\", delimiters = ';'", b"\r\na;\nb;", &["a", "b"], None);
+    assert_decodes(quoted, b"|a|\r\n||x|b|", &["a", ""], Some("7: stray bytes"));
+    assert_decodes("delimiter start = 'ab', delimiters = 'bc'", b"abcbc", &["c"], None);
+    assert_decodes("delimiter start = \"\\n\", delimiters = ';'", b"\r\na;\nb;", &["a", "b"], None);
 }
 
 #[test]
 fn an_unfinished_frame_is_passed_on_only_with_flush_partial() {
-    assert_cuts("line", b"a\nb", &["a"], Some("2: the input ended"));
-    assert_cuts("line flush_partial = true", b"a\nb\r", &["a", "b\r"], None);
-    assert_cuts(
+    assert_decodes("line", b"a\nb", &["a"], Some("2: the input ended"));
+    assert_decodes("line flush_partial = true", b"a\nb\r", &["a", "b\r"], None);
+    assert_decodes(
         "line flush_partial = true, max_frame = 1",
         b"b\r",
         &[],
         Some("0: the frame is longer"),
     );
     let marked = "delimiter start = '<<', delimiters = '>>', flush_partial = true";
-    assert_cuts(marked, b"<<a>><<b>", &["a", "b>"], None);
-    assert_cuts(marked, b"<<a>><", &["a"], Some("5: the input ended"));
+    assert_decodes(marked, b"<<a>><<b>", &["a", "b>"], None);
+    assert_decodes(marked, b"<<a>><", &["a"], Some("5: the input ended"));
 }
 
 #[test]

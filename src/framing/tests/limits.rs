@@ -42,7 +42,7 @@ fn limited(text: &str, max_frame: usize, on_oversize: &str) -> Arc<dyn Codec> {
 }
 
 #[test]
-fn lengths_at_the_edges_survive_every_cut() {
+fn lengths_at_the_edges_survive_every_split() {
     const MAX_FRAME: usize = 20_000;
     for len in [0, 127, 128, 16_383, 16_384, MAX_FRAME] {
         let fixed = format!("fixed_length length = {}", len.max(1));
@@ -82,8 +82,8 @@ fn a_byte_over_max_frame_closes_or_is_skipped_exactly() {
 fn most_held<'a>(codec: &dyn Codec, reads: impl IntoIterator<Item = &'a [u8]>) -> usize {
     let (mut decoder, mut batch) = (Decoder::default(), Batch::new(1));
     let held = reads.into_iter().map(|mut read| {
-        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-            assert_eq!(cut.unwrap_err().kind, FaultKind::Oversize);
+        while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+            assert_eq!(decoded.unwrap_err().kind, FaultKind::Oversize);
         }
         decoder.held_bytes()
     });
@@ -113,11 +113,11 @@ fn skipping_holds_only_the_edges_of_a_frame() {
 #[test]
 fn only_the_frame_that_straddles_two_reads_is_copied() {
     let (codec, mut decoder, mut batch) = (framer("line"), Decoder::default(), Batch::new(100));
-    assert!(codec.cut(&mut decoder, &mut &b"on"[..], &mut batch).is_none());
+    assert!(codec.decode(&mut decoder, &mut &b"on"[..], &mut batch).is_none());
     let mut read = &b"e\ntwo\nthree\n"[..];
-    assert_eq!(codec.cut(&mut decoder, &mut read, &mut batch).unwrap().unwrap().data, b"one\n");
+    assert_eq!(codec.decode(&mut decoder, &mut read, &mut batch).unwrap().unwrap().data, b"one\n");
     let rest = read;
-    let frames = codec.cut(&mut decoder, &mut read, &mut batch).unwrap().unwrap();
+    let frames = codec.decode(&mut decoder, &mut read, &mut batch).unwrap().unwrap();
     assert!(std::ptr::eq(frames.data, rest));
     assert_eq!((frames.len(), decoder.held_bytes()), (2, 0));
 }
@@ -156,8 +156,8 @@ fn cost_of_trickling(codec: &dyn Codec, frames: usize, length: usize) -> Option<
     let (mut decoder, mut batch, mut found) = (Decoder::default(), Batch::new(1), 0);
     let start = cpu_time();
     for mut read in wire.chunks(1) {
-        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-            found += cut.unwrap().len();
+        while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+            found += decoded.unwrap().len();
         }
     }
     assert_eq!(found, frames);

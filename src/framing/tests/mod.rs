@@ -68,8 +68,8 @@ struct Outcome {
 
 impl Outcome {
     /// Says whether the stream goes on.
-    fn record(&mut self, codec: &dyn Codec, cut: Result<Frames<'_>, Fault>) -> bool {
-        match cut {
+    fn record(&mut self, codec: &dyn Codec, decoded: Result<Frames<'_>, Fault>) -> bool {
+        match decoded {
             Ok(frames) => {
                 self.payloads.extend(frames.payloads().map(<[u8]>::to_vec));
                 if frames.framing == codec.id() {
@@ -92,14 +92,14 @@ fn decode<'a>(codec: &dyn Codec, reads: impl IntoIterator<Item = &'a [u8]>) -> O
     let (mut decoder, mut batch, mut outcome) =
         (Decoder::default(), Batch::new(3), Outcome::default());
     for mut read in reads {
-        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-            if !outcome.record(codec, cut) {
+        while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+            if !outcome.record(codec, decoded) {
                 return outcome;
             }
         }
     }
-    if let Some(cut) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
-        outcome.record(codec, cut);
+    if let Some(decoded) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
+        outcome.record(codec, decoded);
     }
     assert_eq!(decoder.held_bytes(), 0);
     outcome
@@ -113,7 +113,7 @@ fn decode_every_way(codec: &dyn Codec, input: &[u8]) -> Outcome {
     assert_eq!(decode(codec, input.chunks(1)), whole, "bytewise");
     let is_tried = |at: &usize| input.len() < 2000 || *at < 80 || input.len() - at < 80;
     for at in (1..input.len()).filter(is_tried) {
-        assert_eq!(decode(codec, [&input[..at], &input[at..]]), whole, "cut at {at}");
+        assert_eq!(decode(codec, [&input[..at], &input[at..]]), whole, "split at {at}");
     }
     whole
 }

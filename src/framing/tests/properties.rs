@@ -25,17 +25,17 @@ const FRAMERS: [(&str, &[u8]); 17] = [
     ("length_field width = 2", b"\0\0\x01\x03"),
 ];
 
-fn noise(rng: &mut Rng, alphabet: &[u8], longest: usize) -> Vec<u8> {
+fn random_bytes(rng: &mut Rng, alphabet: &[u8], longest: usize) -> Vec<u8> {
     (0..rng.usize(..=longest)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect()
 }
 
 /// Noise, or a run that is long enough to be skipped by its edges. Some are in brackets, and some
 /// hold their own length.
 fn random_payload(rng: &mut Rng, alphabet: &[u8]) -> Vec<u8> {
-    let mut body = noise(rng, alphabet, 6);
+    let mut body = random_bytes(rng, alphabet, 6);
     if rng.u8(..4) == 0 {
         body.resize(rng.usize(..250), b'z');
-        body.extend(noise(rng, alphabet, 3));
+        body.extend(random_bytes(rng, alphabet, 3));
     }
     match rng.u8(..3) {
         0 => [b"[", &body[..], b"]"].concat(),
@@ -60,7 +60,7 @@ fn the_split_does_not_matter() {
             let mut input = Vec::new();
             for _ in 0..8 {
                 input.extend(match rng.u8(..6) {
-                    0 => noise(&mut rng, alphabet, 8),
+                    0 => random_bytes(&mut rng, alphabet, 8),
                     _ => encode(&*writer, &random_payload(&mut rng, alphabet)).unwrap_or_default(),
                 });
             }
@@ -73,12 +73,12 @@ fn the_split_does_not_matter() {
             assert_eq!(split, whole, "{entry}: {}", input.escape_ascii());
             frames += whole.payloads.len();
         }
-        assert!(frames > 100, "{text} cut only {frames} frames");
+        assert!(frames > 100, "{text} decoded only {frames} frames");
     }
 }
 
 /// Encodes the payloads that fit, checks that they are read back, and returns those.
-fn carry(rng: &mut Rng, text: &str, mut payloads: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
+fn round_trip(rng: &mut Rng, text: &str, mut payloads: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let (codec, mut wire) = (framer(text), Vec::new());
     payloads.retain(|payload| codec.encode(payload, &mut wire).is_ok());
     let outcome = decode(&*codec, random_reads(rng, &wire));
@@ -91,7 +91,7 @@ fn what_is_encoded_is_read_back() {
     let mut rng = Rng::with_seed(2);
     for (text, alphabet) in FRAMERS {
         let payloads = (0..2000).map(|_| random_payload(&mut rng, alphabet)).collect();
-        assert!(carry(&mut rng, text, payloads).len() > 100, "{text}");
+        assert!(round_trip(&mut rng, text, payloads).len() > 100, "{text}");
     }
 }
 
@@ -104,8 +104,8 @@ fn conversion_between_any_two_framers_keeps_the_payloads() {
             let alphabet = [from_alphabet, to_alphabet].concat();
             let mut payloads = Vec::from_iter((0..40).map(|_| random_payload(&mut rng, &alphabet)));
             payloads.push(fits_all.clone());
-            let read = carry(&mut rng, from, payloads);
-            assert_eq!(carry(&mut rng, to, read).last(), Some(&fits_all), "{from} to {to}");
+            let read = round_trip(&mut rng, from, payloads);
+            assert_eq!(round_trip(&mut rng, to, read).last(), Some(&fits_all), "{from} to {to}");
         }
     }
 }
@@ -131,7 +131,7 @@ fn array_len(input: &[u8]) -> Option<usize> {
 fn json_by_blocks_agrees_with_json_by_bytes() {
     let (mut rng, codec) = (Rng::with_seed(4), framer("json"));
     for _ in 0..5000 {
-        let input = [&b"[[[["[..], &noise(&mut rng, b"[]]{}\"\"\\\\aaaa", 300)].concat();
+        let input = [&b"[[[["[..], &random_bytes(&mut rng, b"[]]{}\"\"\\\\aaaa", 300)].concat();
         let outcome = decode(&*codec, random_reads(&mut rng, &input));
         assert_eq!(
             outcome.payloads.first().map(Vec::len),

@@ -19,7 +19,7 @@ use crate::values::{Cidr, List, non_empty};
 pub const KIND: Kind = Kind::with_reader::<IpFilter>(
     "ip_filter",
     r#"[{ type = "ip_filter", allow = ["10.0.0.0/8", "::1"], deny = "10.9.0.0/16" }, "echo"]"#,
-    |node, reader| reader.consistent(node, IpFilter::validate),
+    |node, reader| reader.validated(node, IpFilter::validate),
 )
 .places(&[Place::Listener, Place::Accept]);
 
@@ -46,7 +46,7 @@ impl IpFilter {
 }
 
 impl Spec for IpFilter {
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         let allow = self.allow.as_deref().map(Networks::of);
         let deny = Networks::of(self.deny.as_deref().unwrap_or_default());
         guard(KIND.name, Arc::new(Rules { allow, deny }))

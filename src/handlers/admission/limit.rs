@@ -22,13 +22,13 @@ use crate::values::within;
 pub const KIND: Kind = Kind::with_reader::<Limit>(
     "limit",
     r#"[{ type = "limit", per_ip = 20, rate = 500 }, "echo"]"#,
-    |node, reader| reader.consistent(node, Limit::validate),
+    |node, reader| reader.validated(node, Limit::validate),
 )
 .places(&[Place::Listener, Place::Accept]);
 
 /// Enough that two loops seldom want the same lock, which is held for one look-up.
 const SHARDS: usize = 32;
-const NANOS_A_SECOND: u64 = 1_000_000_000;
+const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// Refuses connections or UDP sessions past a limit, counted across all workers.
 ///
@@ -53,8 +53,8 @@ impl Limit {
 }
 
 impl Spec for Limit {
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        guard(KIND.name, Arc::new(Limiter { limit: self, usage: build.lasting() }))
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        guard(KIND.name, Arc::new(Limiter { limit: self, usage: context.reload_state() }))
     }
 }
 
@@ -70,7 +70,7 @@ impl Gate for Limiter {
         // In this order, a client that is past its own limit uses up none of the others' rate.
         let counted = client.zip(self.limit.per_ip);
         let permit = counted.map(|(client, most)| self.usage.open(client, most)).transpose()?;
-        self.limit.rate.map(|rate| self.usage.arrive(rate, now)).transpose()?;
+        self.limit.rate.map(|rate| self.usage.take_token(rate, now)).transpose()?;
         Ok(permit)
     }
 }
@@ -81,13 +81,13 @@ struct Usage {
     sharding: RandomState,
     epoch: Instant,
     /// When a whole burst will be allowed again, in nanoseconds since `epoch`.
-    rested_at: AtomicU64,
+    refilled_at: AtomicU64,
 }
 
 impl Default for Usage {
     fn default() -> Self {
-        let (open, sharding, rested_at) = Default::default();
-        Self { open, sharding, epoch: Instant::now(), rested_at }
+        let (open, sharding, refilled_at) = Default::default();
+        Self { open, sharding, epoch: Instant::now(), refilled_at }
     }
 }
 
@@ -107,14 +107,14 @@ impl Usage {
         Ok(Permit { usage: self.clone(), client })
     }
 
-    fn arrive(&self, rate: u32, now: Instant) -> Result<(), Refusal> {
+    fn take_token(&self, rate: u32, now: Instant) -> Result<(), Refusal> {
         let now = now.saturating_duration_since(self.epoch).as_nanos() as u64;
-        let interval = NANOS_A_SECOND / u64::from(rate);
-        let spend = |rested_at: u64| {
-            let rested_at = rested_at.max(now) + interval;
-            (rested_at - now <= interval * u64::from(rate)).then_some(rested_at)
+        let interval = NANOS_PER_SECOND / u64::from(rate);
+        let spend = |refilled_at: u64| {
+            let refilled_at = refilled_at.max(now) + interval;
+            (refilled_at - now <= interval * u64::from(rate)).then_some(refilled_at)
         };
-        self.rested_at.fetch_update(Relaxed, Relaxed, spend).map(drop).map_err(|_| Refusal::Rate)
+        self.refilled_at.fetch_update(Relaxed, Relaxed, spend).map(drop).map_err(|_| Refusal::Rate)
     }
 }
 
@@ -161,7 +161,10 @@ mod tests {
         let (usage, now) = (Arc::<Usage>::default(), Instant::now());
         let attempts = || {
             let opened = (0..500).filter_map(|_| usage.open([10, 0, 0, 1].into(), 700).ok());
-            (Vec::from_iter(opened), (0..500).filter(|_| usage.arrive(900, now).is_ok()).count())
+            (
+                Vec::from_iter(opened),
+                (0..500).filter(|_| usage.take_token(900, now).is_ok()).count(),
+            )
         };
         let outcomes = std::thread::scope(|scope| {
             [(); 4].map(|()| scope.spawn(attempts)).map(|thread| thread.join().unwrap())

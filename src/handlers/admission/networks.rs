@@ -24,14 +24,14 @@ impl<T: Default> Networks<T> {
     }
 
     /// The values of the networks that hold `ip`. A peer without an address is in none.
-    pub fn holding(&self, ip: Option<IpAddr>) -> impl Iterator<Item = &T> {
+    pub fn containing(&self, ip: Option<IpAddr>) -> impl Iterator<Item = &T> {
         self.lengths.iter().filter_map(move |&length| {
             self.values.get(&IpNet::new(ip?.to_canonical(), length).ok()?.trunc())
         })
     }
 
     pub fn contains(&self, ip: Option<IpAddr>) -> bool {
-        self.holding(ip).next().is_some()
+        self.containing(ip).next().is_some()
     }
 }
 

@@ -17,7 +17,7 @@ use crate::values::{ByteString, Timeout};
 pub const KIND: Kind = Kind::with_reader::<Idle>(
     "idle",
     r#"["line", { type = "idle", read = "5m", write = "30s", heartbeat = "PING" }, "echo"]"#,
-    |node, reader| reader.consistent(node, Idle::validate),
+    |node, reader| reader.validated(node, Idle::validate),
 )
 .places(&[Place::Listener, Place::Upstream]);
 
@@ -66,45 +66,46 @@ impl Spec for Idle {
         if flow.is_unframed() && heartbeat.is_empty() {
             report.error(span, "an empty heartbeat sends nothing, unless a framer comes before it");
         } else if let Some(codec) = flow.codec.as_ref().filter(|_| !flow.is_datagram)
-            && let Err(unfit) = codec.encode(heartbeat, &mut Vec::new())
+            && let Err(error) = codec.encode(heartbeat, &mut Vec::new())
         {
-            report.error(span, format!("the framer cannot carry this heartbeat: {unfit}"));
+            report.error(span, format!("the framer cannot carry this heartbeat: {error}"));
         }
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
-            pipeline.add(KIND.name, Watch { options: self.clone(), stamps: None });
+            pipeline.add(KIND.name, IdleTimer { options: self.clone(), timestamps: None });
         })
     }
 }
 
 /// Traffic never touches the timer. When that fires, it compares the channel's stamps and rearms.
-struct Watch {
+struct IdleTimer {
     options: Arc<Idle>,
     /// From `Active` on.
-    stamps: Option<Stamps>,
+    timestamps: Option<Timestamps>,
 }
 
-struct Stamps {
+struct Timestamps {
     /// The silence before this is not the peer's doing.
-    excused: Instant,
+    last_paused: Instant,
     /// When a heartbeat was last due.
-    beat: Instant,
+    last_heartbeat: Instant,
 }
 
-impl Watch {
-    fn look(&mut self, ctx: &mut Context<'_>) {
-        let Some(stamps) = self.stamps.as_mut().filter(|_| !ctx.channel().is_closing()) else {
+impl IdleTimer {
+    fn check_deadlines(&mut self, ctx: &mut Context<'_>) {
+        let Some(timestamps) = self.timestamps.as_mut().filter(|_| !ctx.channel().is_closing())
+        else {
             return;
         };
         let (now, Idle { read, write, all, heartbeat }) = (ctx.now(), &*self.options);
         let channel = ctx.channel();
         let partner = channel.partner().and_then(|partner| ctx.event_loop.channel(partner));
         if partner.is_some_and(|partner| partner.is_paused()) {
-            stamps.excused = now;
+            timestamps.last_paused = now;
         }
-        let last_read = channel.silent_since(now).max(stamps.excused);
+        let last_read = channel.silent_since(now).max(timestamps.last_paused);
         let written = channel.last_real_write();
 
         let read_due = read.0.map(|limit| last_read + limit);
@@ -117,36 +118,36 @@ impl Watch {
             }
         }
 
-        let mut beat_due = None;
+        let mut heartbeat_due = None;
         if let Some((period, heartbeat)) = write.0.zip(heartbeat.as_ref())
             && channel.accepts_writes()
         {
-            if written.max(stamps.beat) + period <= now {
-                stamps.beat = now;
+            if written.max(timestamps.last_heartbeat) + period <= now {
+                timestamps.last_heartbeat = now;
                 if channel.queued() == 0 && ctx.event_loop.notice_slow_reader(ctx.id()) == 0 {
                     ctx.channel_mut().discount_write(now);
                     ctx.write(Message::Bytes(heartbeat));
                     ctx.flush();
                 }
             }
-            beat_due = Some(written.max(stamps.beat) + period);
+            heartbeat_due = Some(written.max(timestamps.last_heartbeat) + period);
         }
-        if let Some(next) = [read_due, all_due, beat_due].into_iter().flatten().min() {
+        if let Some(next) = [read_due, all_due, heartbeat_due].into_iter().flatten().min() {
             ctx.set_timer(next);
         }
     }
 }
 
-impl Inbound for Watch {
+impl Inbound for IdleTimer {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         let now = ctx.now();
-        match (event, &mut self.stamps) {
-            (Event::Active, stamps) => {
-                *stamps = Some(Stamps { excused: now, beat: now });
-                self.look(ctx);
+        match (event, &mut self.timestamps) {
+            (Event::Active, timestamps) => {
+                *timestamps = Some(Timestamps { last_paused: now, last_heartbeat: now });
+                self.check_deadlines(ctx);
             }
             // This is when the partner is paused or resumed on this channel's account.
-            (Event::WritabilityChanged, Some(stamps)) => stamps.excused = now,
+            (Event::WritabilityChanged, Some(timestamps)) => timestamps.last_paused = now,
             _ => {}
         }
         ctx.fire(event);
@@ -156,7 +157,7 @@ impl Inbound for Watch {
         if self.options.all.0.is_some() {
             ctx.event_loop.notice_slow_reader(ctx.id());
         }
-        self.look(ctx);
+        self.check_deadlines(ctx);
     }
 
     fn needs_bytes(&self) -> bool {

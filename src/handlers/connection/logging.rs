@@ -62,7 +62,7 @@ choice! {
 }
 
 impl Spec for Logging {
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             let logger = Rc::new(Logger { options: self.clone(), id: Cell::new(None) });
             pipeline.add_duplex(KIND.name, logger.clone(), logger);

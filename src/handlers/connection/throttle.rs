@@ -15,7 +15,7 @@ use crate::values::{GIB, Size, size_within};
 pub const KIND: Kind = Kind::with_reader::<Throttle>(
     "throttle",
     r#"[{ type = "throttle", read = "64KiB", write = "1MiB" }, "echo"]"#,
-    |node, reader| reader.consistent(node, Throttle::validate),
+    |node, reader| reader.validated(node, Throttle::validate),
 )
 .places(&[Place::Listener, Place::Upstream]);
 
@@ -47,7 +47,7 @@ impl Spec for Throttle {
         flow.require_stream(entry, report);
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })

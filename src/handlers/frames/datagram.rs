@@ -23,8 +23,8 @@ impl DatagramReader {
     /// Treats the datagram as a stream of its own, whose end closes the last frame.
     fn split(&self, ctx: &mut Context<'_>, mut datagram: &[u8]) {
         let (mut decoder, mut batch) = (Decoder::default(), Batch::new(BATCH_LIMIT));
-        while let Some(cut) = self.0.cut(&mut decoder, &mut datagram, &mut batch) {
-            match cut {
+        while let Some(decoded) = self.0.decode(&mut decoder, &mut datagram, &mut batch) {
+            match decoded {
                 Ok(frames) => pass_on(ctx, frames),
                 Err(fault @ Fault { kind: FaultKind::Oversize, .. }) => report(ctx, fault),
                 Err(corrupt) => return report(ctx, corrupt),

@@ -17,7 +17,7 @@ use crate::values::Pattern;
 pub const KIND: Kind = Kind::with_reader::<Filter>(
     "filter",
     r#"["line", { type = "filter", drop = '^DEBUG\b' }, "echo"]"#,
-    |node, reader| reader.consistent(node, Filter::validate),
+    |node, reader| reader.validated(node, Filter::validate),
 );
 
 /// Drops some of the client's frames, by a regular expression.
@@ -52,7 +52,7 @@ impl Spec for Filter {
         flow.require_frames(entry, report);
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })
@@ -64,7 +64,7 @@ impl Inbound for Arc<Filter> {
         let Message::Frames(frames) = message else {
             unreachable!("the config puts a framer before a filter")
         };
-        Scratch::lend(|Scratch { spans: kept, .. }| {
+        Scratch::with(|Scratch { spans: kept, .. }| {
             kept.extend(
                 frames.spans.iter().filter(|span| self.passes(&frames.data[span.payload()])),
             );

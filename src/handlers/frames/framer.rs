@@ -54,9 +54,9 @@ impl Spec for Framer {
         flow.note_reader(entry);
     }
 
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        build.codec = Some(self.codec.clone());
-        let is_datagram = build.is_datagram();
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        context.codec = Some(self.codec.clone());
+        let is_datagram = context.is_datagram();
         Arc::new(move |pipeline| install(&self.codec, pipeline, is_datagram))
     }
 

@@ -24,7 +24,7 @@ pub const KIND: Kind = Kind::new::<Insert>(
 /// A batch is passed on once it has this many bytes, so a long text cannot blow up the memory used.
 const BATCH_BYTES: usize = 64 << 10;
 /// The most that one read may grow by, were each of its bytes a frame. A pause only stops the next read.
-const GROWTH_A_READ: usize = 2 << 20;
+const MAX_GROWTH_PER_READ: usize = 2 << 20;
 
 /// Adds text to each of the client's frames.
 ///
@@ -96,7 +96,7 @@ impl Spec for Insert {
         flow.is_modified = true;
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, Inserter { options: self.clone(), text: Box::default() });
         })
@@ -127,7 +127,7 @@ impl Inbound for Inserter {
             At::Start => (&self.text, &[]),
             At::End => (&[], &self.text),
         };
-        Scratch::lend(|batch| {
+        Scratch::with(|batch| {
             let mut payloads = message.parts().peekable();
             while let Some(payload) = payloads.next() {
                 let start = batch.data.len();
@@ -148,7 +148,7 @@ impl Inbound for Inserter {
         if let Event::Active = event {
             let parts = self.options.text.iter();
             self.text = parts.flat_map(|part| part.fill_in(ctx.channel())).collect();
-            ctx.channel_mut().cap_reads(GROWTH_A_READ / self.text.len().max(1));
+            ctx.channel_mut().cap_reads(MAX_GROWTH_PER_READ / self.text.len().max(1));
         }
         ctx.fire(event);
     }

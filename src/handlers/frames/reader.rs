@@ -15,11 +15,11 @@ pub struct StreamReader {
     /// The stream offset of the next byte, while there is no `work`.
     offset: u64,
     /// Lent by the thread while input is held, so that an idle connection pays for a pointer only.
-    work: Option<Box<Work>>,
+    state: Option<Box<ReadState>>,
 }
 
 #[derive(Default)]
-struct Work {
+struct ReadState {
     decoder: Decoder,
     /// Input that waits for a pipeline edit, which may hand it to another handler, or for room in
     /// a queue. Uncut, it takes less memory than its frames would.
@@ -28,13 +28,13 @@ struct Work {
     done: usize,
 }
 
-impl Reusable for Box<Work> {
+impl Reusable for Box<ReadState> {
     fn reset(&mut self) {
-        **self = Work::default();
+        **self = ReadState::default();
     }
 
     fn footprint(&self) -> usize {
-        size_of::<Work>()
+        size_of::<ReadState>()
     }
 }
 
@@ -47,42 +47,42 @@ fn must_wait(ctx: &Context<'_>) -> bool {
 
 impl StreamReader {
     pub fn new(codec: Arc<dyn Codec>) -> Self {
-        Self { codec, offset: 0, work: None }
+        Self { codec, offset: 0, state: None }
     }
 
     /// Runs `job` on the stream's state, and then accounts for what that holds.
     #[inline]
-    fn with_work(
+    fn with_state(
         &mut self,
         ctx: &mut Context<'_>,
-        job: impl FnOnce(&mut Work, &dyn Codec, &mut Context<'_>),
+        job: impl FnOnce(&mut ReadState, &dyn Codec, &mut Context<'_>),
     ) {
-        let mut work = self.work.take().unwrap_or_else(|| {
-            let mut work: Box<Work> = buffer_pool::take();
-            work.decoder = Decoder::at(self.offset);
-            work
+        let mut state = self.state.take().unwrap_or_else(|| {
+            let mut state: Box<ReadState> = buffer_pool::take();
+            state.decoder = Decoder::at(self.offset);
+            state
         });
-        job(&mut work, &*self.codec, ctx);
-        ctx.set_held(work.decoder.held_bytes() + work.postponed.capacity());
+        job(&mut state, &*self.codec, ctx);
+        ctx.set_held(state.decoder.held_bytes() + state.postponed.capacity());
 
-        if work.decoder.is_inside_frame() || !work.postponed.is_empty() {
+        if state.decoder.is_inside_frame() || !state.postponed.is_empty() {
             if let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| !ctx.has_timer()) {
                 ctx.set_timer(ctx.now() + timeout);
             }
-            self.work = Some(work);
+            self.state = Some(state);
         } else {
-            self.offset = work.decoder.frame_offset();
-            buffer_pool::give(work);
+            self.offset = state.decoder.frame_offset();
+            buffer_pool::give(state);
         }
     }
 }
 
-impl Work {
+impl ReadState {
     fn receive(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, input: &[u8]) {
         if !self.postponed.is_empty() {
             return self.postponed.extend_from_slice(input);
         }
-        let rest = self.cut(codec, ctx, input, must_wait);
+        let rest = self.decode(codec, ctx, input, must_wait);
         if !rest.is_empty() {
             self.postpone(ctx, rest.to_vec(), 0);
         }
@@ -98,7 +98,7 @@ impl Work {
     fn catch_up(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>) {
         let input = mem::take(&mut self.postponed);
         let done = mem::take(&mut self.done);
-        let left = self.cut(codec, ctx, &input[done..], must_wait).len();
+        let left = self.decode(codec, ctx, &input[done..], must_wait).len();
         if left > 0 {
             let done = input.len() - left;
             self.postpone(ctx, input, done);
@@ -107,7 +107,7 @@ impl Work {
 
     /// Passes on the frames of `input` until `must_wait`, and returns what is left then.
     #[inline]
-    fn cut<'a>(
+    fn decode<'a>(
         &mut self,
         codec: &dyn Codec,
         ctx: &mut Context<'_>,
@@ -118,7 +118,7 @@ impl Work {
         while !input.is_empty() && !must_wait(ctx) {
             // The first frame goes alone, as it may be a greeting that changes the pipeline.
             batch.limit = if ctx.channel().totals().frames_in == 0 { 1 } else { BATCH_LIMIT };
-            match codec.cut(&mut self.decoder, &mut input, &mut batch) {
+            match codec.decode(&mut self.decoder, &mut input, &mut batch) {
                 Some(Ok(frames)) => pass_on(ctx, frames),
                 Some(Err(fault)) => {
                     report(ctx, fault);
@@ -139,7 +139,7 @@ impl Work {
 
     fn finish(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, flush: bool) {
         let (postponed, done) = (mem::take(&mut self.postponed), mem::take(&mut self.done));
-        self.cut(codec, ctx, &postponed[done..], |_| false);
+        self.decode(codec, ctx, &postponed[done..], |_| false);
         match codec.finish(&mut self.decoder, flush, &mut Batch::new(1)) {
             Some(Ok(frames)) => pass_on(ctx, frames),
             Some(Err(fault)) => report(ctx, fault),
@@ -150,30 +150,32 @@ impl Work {
 
 impl Inbound for StreamReader {
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
-        self.with_work(ctx, |work, codec, ctx| match message {
-            Message::Bytes(input) => work.receive(codec, ctx, input),
+        self.with_state(ctx, |state, codec, ctx| match message {
+            Message::Bytes(input) => state.receive(codec, ctx, input),
             Message::Frames(all) => {
-                all.payloads().for_each(|input| work.receive(codec, ctx, input))
+                all.payloads().for_each(|input| state.receive(codec, ctx, input))
             }
         });
     }
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         match event {
-            _ if self.work.is_none() => {}
+            _ if self.state.is_none() => {}
             Event::InputClosed => {
                 // A frame that a shutdown has cut off is torn, not the sender's last.
                 let flush = self.codec.rules().flush_partial && !ctx.channel().is_input_cut_short();
-                self.with_work(ctx, |work, codec, ctx| work.finish(codec, ctx, flush));
+                self.with_state(ctx, |state, codec, ctx| state.finish(codec, ctx, flush));
                 ctx.fire(Event::ReadComplete);
             }
             Event::Inactive(_) => {
-                self.with_work(ctx, |work, codec, ctx| work.finish(codec, ctx, false));
+                self.with_state(ctx, |state, codec, ctx| state.finish(codec, ctx, false));
             }
             // A later handler may end the wait on hearing this.
-            Event::User(_) if self.work.as_ref().is_some_and(|work| !work.postponed.is_empty()) => {
+            Event::User(_)
+                if self.state.as_ref().is_some_and(|state| !state.postponed.is_empty()) =>
+            {
                 ctx.fire(event);
-                self.with_work(ctx, |work, codec, ctx| work.catch_up(codec, ctx));
+                self.with_state(ctx, |state, codec, ctx| state.catch_up(codec, ctx));
                 return ctx.fire(Event::ReadComplete);
             }
             _ => {}
@@ -183,15 +185,16 @@ impl Inbound for StreamReader {
 
     /// Reads never move the timer. It compares the time of the last one when it fires.
     fn timer(&mut self, ctx: &mut Context<'_>) {
-        let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| self.work.is_some()) else {
+        let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| self.state.is_some())
+        else {
             return;
         };
         let deadline = ctx.channel().silent_since(ctx.now()) + timeout;
         if deadline > ctx.now() {
             return ctx.set_timer(deadline);
         }
-        self.with_work(ctx, |work, _, ctx| {
-            if let Some(fault) = work.decoder.abandon() {
+        self.with_state(ctx, |state, _, ctx| {
+            if let Some(fault) = state.decoder.abandon() {
                 report(ctx, Fault { kind: FaultKind::TimedOut, ..fault });
             }
         });
@@ -199,9 +202,9 @@ impl Inbound for StreamReader {
     }
 
     fn removed(&mut self, ctx: &mut Context<'_>) {
-        let Some(mut work) = self.work.take() else { return };
-        let mut leftover = work.decoder.take_held().unwrap_or_default();
-        leftover.extend_from_slice(&work.postponed[work.done..]);
+        let Some(mut state) = self.state.take() else { return };
+        let mut leftover = state.decoder.take_held().unwrap_or_default();
+        leftover.extend_from_slice(&state.postponed[state.done..]);
         if !leftover.is_empty() {
             ctx.fire_read(Message::Bytes(&leftover));
             ctx.fire(Event::ReadComplete);

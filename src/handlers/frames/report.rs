@@ -11,14 +11,14 @@ pub fn pass_on(ctx: &mut Context<'_>, frames: Frames<'_>) {
     ctx.count_frames_in(frames.len());
     if ctx.channel().is_closing() {
         ctx.count_dropped(Dropped::Closed, frames.len());
-        log_too_late(ctx.channel(), frames.len());
+        log_dropped_on_close(ctx.channel(), frames.len());
     } else {
         ctx.fire_read(Message::Frames(frames));
     }
 }
 
 #[cold]
-pub fn log_too_late(channel: &Channel, frames: usize) {
+pub fn log_dropped_on_close(channel: &Channel, frames: usize) {
     let (on, peer) = (channel.group().name(), channel.peer());
     tracing::warn!(%on, %peer, frames, "frames dropped: the connection is closing");
 }

@@ -9,7 +9,7 @@ pub struct Scratch {
 
 impl Scratch {
     /// `job` finds it empty.
-    pub fn lend(job: impl FnOnce(&mut Self)) {
+    pub fn with(job: impl FnOnce(&mut Self)) {
         let mut scratch = Self { data: buffer_pool::take(), spans: buffer_pool::take() };
         job(&mut scratch);
         buffer_pool::give(scratch.data);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::report::log_too_late;
+use super::report::log_dropped_on_close;
 use crate::engine::{
     CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Span, buffer_pool,
 };
@@ -17,7 +17,7 @@ pub struct StreamWriter(pub Arc<dyn Codec>);
 impl StreamWriter {
     fn write_frames(&self, ctx: &mut OutboundContext<'_>, frames: Frames<'_>) {
         if !ctx.channel().accepts_writes() {
-            drop_too_late(ctx, frames.len());
+            drop_on_close(ctx, frames.len());
         } else if frames.framing == self.0.id() {
             frames.wire_runs().for_each(|run| ctx.write(Message::Bytes(run)));
             ctx.count_frames_out(frames.len());
@@ -26,7 +26,7 @@ impl StreamWriter {
             let length = frames.spans[index].payload().len();
             tracing::warn!(%on, %peer, length, %reason, "frame dropped: it cannot be encoded");
             ctx.count_dropped(Dropped::Unencodable, 1);
-            drop_too_late(ctx, frames.len() - index - 1);
+            drop_on_close(ctx, frames.len() - index - 1);
             ctx.close(CloseReason::Unencodable, CloseMode::Graceful);
         }
     }
@@ -41,10 +41,10 @@ impl StreamWriter {
         let mut written = 0;
         let mut outcome = Ok(());
         while written < frames.len() && outcome.is_ok() {
-            let (count, unfit) =
+            let (count, error) =
                 self.0.encode_some(frames.starting_at(written), &mut encoded, PIECE);
             written += count;
-            outcome = unfit.map_or(Ok(()), |unfit| Err((written, unfit)));
+            outcome = error.map_or(Ok(()), |error| Err((written, error)));
             if count > 0 {
                 ctx.write(Message::Bytes(&encoded));
                 encoded.clear();
@@ -56,10 +56,10 @@ impl StreamWriter {
     }
 }
 
-fn drop_too_late(ctx: &OutboundContext<'_>, frames: usize) {
+fn drop_on_close(ctx: &OutboundContext<'_>, frames: usize) {
     if frames > 0 {
         ctx.count_dropped(Dropped::Closed, frames);
-        log_too_late(ctx.channel(), frames);
+        log_dropped_on_close(ctx.channel(), frames);
     }
 }
 

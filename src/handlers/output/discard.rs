@@ -21,8 +21,8 @@ pub const KIND: Kind = Kind::new::<Discard>("discard", r#"["logging", "discard"]
 pub struct Discard {}
 
 impl Spec for Discard {
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        dry_run::unless_dry(build, KIND.name, || Discard {})
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        dry_run::unless_dry(context, KIND.name, || Discard {})
     }
 }
 

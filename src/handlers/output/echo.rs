@@ -34,8 +34,8 @@ impl Spec for Echo {
         }
     }
 
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        dry_run::unless_dry(build, KIND.name, || Echo {})
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        dry_run::unless_dry(context, KIND.name, || Echo {})
     }
 }
 

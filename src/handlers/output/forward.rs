@@ -42,12 +42,12 @@ impl Spec for Forward {
         delivery::check(&self.to, self.per, flow, entry, report);
     }
 
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        let upstream = UpstreamRef::new(build, &self.to);
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        let upstream = UpstreamRef::new(context, &self.to);
         match self.per {
-            _ if build.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, true),
+            _ if context.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, true),
             Per::Connection => relay::prepare(KIND.name, upstream),
-            Per::Frame => frame_forward::prepare(KIND.name, upstream, build.transport),
+            Per::Frame => frame_forward::prepare(KIND.name, upstream, context.transport),
         }
     }
 

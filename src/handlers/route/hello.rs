@@ -18,7 +18,7 @@ const HANDSHAKE_HEADER: usize = 4;
 const LONGEST_HELLO: usize = 2 + 32 + (1 + 32) + (2 + 65_534) + (1 + 255) + (2 + 65_535);
 
 pub enum Hello {
-    Unfinished(Gatherer),
+    Unfinished(Reassembler),
     /// The stream does not start with a well-formed one.
     Absent,
     Read(Offer),
@@ -32,7 +32,7 @@ pub struct Offer {
 }
 
 #[derive(Default)]
-pub struct Gatherer {
+pub struct Reassembler {
     /// How much of the input has been looked at.
     position: usize,
     left_in_record: usize,
@@ -41,15 +41,15 @@ pub struct Gatherer {
 
 impl Default for Hello {
     fn default() -> Self {
-        Self::Unfinished(Gatherer::default())
+        Self::Unfinished(Reassembler::default())
     }
 }
 
 impl Hello {
     /// `input` is the stream from its start, and only ever grows.
     pub fn advance(&mut self, input: &[u8]) {
-        if let Self::Unfinished(gatherer) = self
-            && let Some(outcome) = gatherer.advance(input)
+        if let Self::Unfinished(reassembler) = self
+            && let Some(outcome) = reassembler.advance(input)
         {
             *self = outcome;
         }
@@ -57,13 +57,13 @@ impl Hello {
 
     pub fn held(&self) -> usize {
         match self {
-            Self::Unfinished(gatherer) => gatherer.handshake.capacity(),
+            Self::Unfinished(reassembler) => reassembler.handshake.capacity(),
             _ => 0,
         }
     }
 }
 
-impl Gatherer {
+impl Reassembler {
     /// `None` asks for more input.
     fn advance(&mut self, input: &[u8]) -> Option<Hello> {
         loop {

@@ -17,7 +17,7 @@ use crate::values::{ByteString, Cidr, Host, text_value};
 pub enum ServerName {
     Exact(String),
     /// Any one label, a dot, and this.
-    Below(String),
+    Wildcard(String),
 }
 
 impl FromStr for ServerName {
@@ -27,7 +27,7 @@ impl FromStr for ServerName {
         let parent = text.strip_prefix("*.");
         let name = parent.unwrap_or(text);
         match name.strip_suffix('.').unwrap_or(name).parse() {
-            Ok(Host::Name(name)) if parent.is_some() => Ok(Self::Below(name)),
+            Ok(Host::Name(name)) if parent.is_some() => Ok(Self::Wildcard(name)),
             Ok(Host::Name(name)) => Ok(Self::Exact(name)),
             _ => Err(format!("`{text}` is not a name such as `example.com` or `*.example.com`")),
         }
@@ -40,7 +40,7 @@ impl fmt::Display for ServerName {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Exact(name) => f.write_str(name),
-            Self::Below(parent) => write!(f, "*.{parent}"),
+            Self::Wildcard(parent) => write!(f, "*.{parent}"),
         }
     }
 }
@@ -63,19 +63,19 @@ pub enum Choice {
 }
 
 /// Positions of routes, in ascending order.
-type Shelf = Vec<usize>;
+type RouteList = Vec<usize>;
 
 #[derive(Default)]
 pub struct Table {
     conditions: Vec<Conditions>,
-    by_name: HashMap<Vec<u8>, Shelf>,
-    by_parent: HashMap<Vec<u8>, Shelf>,
-    by_protocol: HashMap<Vec<u8>, Shelf>,
+    by_name: HashMap<Vec<u8>, RouteList>,
+    by_parent: HashMap<Vec<u8>, RouteList>,
+    by_protocol: HashMap<Vec<u8>, RouteList>,
     /// All the routes of those three, for while the ClientHello is unfinished.
-    by_hello: Shelf,
+    by_hello: RouteList,
     by_prefix: PrefixTree,
-    by_client: Networks<Shelf>,
-    defaults: Shelf,
+    by_client: Networks<RouteList>,
+    defaults: RouteList,
 }
 
 /// What is left to check of a route that has been found. A name is settled by the finding.
@@ -100,7 +100,7 @@ impl Table {
             self.by_hello.push(route);
             let names = sni.iter().map(|name| match name {
                 ServerName::Exact(name) => (name, false),
-                ServerName::Below(parent) => (parent, true),
+                ServerName::Wildcard(parent) => (parent, true),
             });
             for (name, is_parent) in names {
                 let index = if is_parent { &mut self.by_parent } else { &mut self.by_name };
@@ -126,20 +126,25 @@ impl Table {
     }
 
     /// Visits every shelf that may hold a route for this client.
-    fn shelves(&self, client: &Client, input: &[u8], mut visit: impl FnMut(&Shelf)) {
+    fn visit_candidates(&self, client: &Client, input: &[u8], mut visit: impl FnMut(&RouteList)) {
         match &client.hello {
             Hello::Unfinished(_) => visit(&self.by_hello),
             Hello::Absent => {}
             Hello::Read(offer) => {
                 let name = offer.name.as_deref().unwrap_or_default();
                 let dot = memchr::memchr(b'.', name).filter(|&dot| dot > 0);
-                let below = dot.and_then(|dot| self.by_parent.get(&name[dot + 1..]));
+                let by_wildcard = dot.and_then(|dot| self.by_parent.get(&name[dot + 1..]));
                 let offered = offer.protocols.iter().filter_map(|name| self.by_protocol.get(name));
-                self.by_name.get(name).into_iter().chain(below).chain(offered).for_each(&mut visit);
+                self.by_name
+                    .get(name)
+                    .into_iter()
+                    .chain(by_wildcard)
+                    .chain(offered)
+                    .for_each(&mut visit);
             }
         }
-        self.by_prefix.shelves(input, &mut visit);
-        self.by_client.holding(client.address).for_each(&mut visit);
+        self.by_prefix.visit_candidates(input, &mut visit);
+        self.by_client.containing(client.address).for_each(&mut visit);
         visit(&self.defaults);
     }
 }
@@ -164,15 +169,15 @@ impl Client {
         if is_final && matches!(self.hello, Hello::Unfinished(_)) {
             self.hello = Hello::Absent;
         }
-        let least = if is_final { Fit::Holds } else { Fit::Undecided };
-        let mut first: Option<(usize, Fit)> = None;
-        table.shelves(self, input, |shelf| {
-            let earlier = shelf.iter().take_while(|&&at| first.is_none_or(|(best, _)| at < best));
-            let mut fits = earlier.map(|&at| (at, self.fit(&table.conditions[at], input)));
-            first = fits.find(|&(_, fit)| fit >= least).or(first);
+        let least = if is_final { Match::Yes } else { Match::Undecided };
+        let mut first: Option<(usize, Match)> = None;
+        table.visit_candidates(self, input, |routes| {
+            let earlier = routes.iter().take_while(|&&at| first.is_none_or(|(best, _)| at < best));
+            let mut matches = earlier.map(|&at| (at, self.evaluate(&table.conditions[at], input)));
+            first = matches.find(|&(_, evaluate)| evaluate >= least).or(first);
         });
         match first {
-            Some((route, Fit::Holds)) => Choice::Route(route),
+            Some((route, Match::Yes)) => Choice::Route(route),
             Some(_) => Choice::Undecided,
             None => Choice::NoMatch,
         }
@@ -182,36 +187,36 @@ impl Client {
         self.hello.held()
     }
 
-    fn fit(&self, route: &Conditions, input: &[u8]) -> Fit {
+    fn evaluate(&self, route: &Conditions, input: &[u8]) -> Match {
         if route.client.as_ref().is_some_and(|networks| !networks.contains(self.address)) {
-            return Fit::Fails;
+            return Match::No;
         }
         let by_hello = match &self.hello {
-            _ if !route.needs_hello => Fit::Holds,
-            Hello::Unfinished(_) => Fit::Undecided,
-            Hello::Read(_) if route.alpn.is_empty() => Fit::Holds,
+            _ if !route.needs_hello => Match::Yes,
+            Hello::Unfinished(_) => Match::Undecided,
+            Hello::Read(_) if route.alpn.is_empty() => Match::Yes,
             Hello::Read(offer)
                 if route.alpn.iter().any(|name| offer.protocols.contains(&**name)) =>
             {
-                Fit::Holds
+                Match::Yes
             }
-            _ => Fit::Fails,
+            _ => Match::No,
         };
         let by_prefix = route.prefix.iter().map(|prefix| match input.starts_with(prefix) {
-            true => Fit::Holds,
-            false if prefix.starts_with(input) => Fit::Undecided,
-            false => Fit::Fails,
+            true => Match::Yes,
+            false if prefix.starts_with(input) => Match::Undecided,
+            false => Match::No,
         });
-        by_prefix.max().unwrap_or(Fit::Holds).min(by_hello)
+        by_prefix.max().unwrap_or(Match::Yes).min(by_hello)
     }
 }
 
 /// In this order, "all of" is the least and "any of" the greatest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Fit {
-    Fails,
+enum Match {
+    No,
     Undecided,
-    Holds,
+    Yes,
 }
 
 /// A node for each start of a prefix, the empty one first.
@@ -221,8 +226,8 @@ struct PrefixTree(Vec<PrefixNode>);
 struct PrefixNode {
     next: HashMap<u8, usize>,
     /// The routes with a prefix that ends here, and those with one that goes on.
-    ending: Shelf,
-    longer: Shelf,
+    ending: RouteList,
+    longer: RouteList,
 }
 
 impl Default for PrefixTree {
@@ -245,7 +250,7 @@ impl PrefixTree {
         self.0[at].ending.push(route);
     }
 
-    fn shelves(&self, input: &[u8], mut visit: impl FnMut(&Shelf)) {
+    fn visit_candidates(&self, input: &[u8], mut visit: impl FnMut(&RouteList)) {
         let mut node = &self.0[0];
         for byte in input {
             let Some(&next) = node.next.get(byte) else { return };

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use super::matching::{Matchers, ServerName, Table};
 use super::switch::{self, Routes};
-use crate::document::{Node, Report, Span, later};
+use crate::document::{Node, Report, Span, read_later};
 use crate::engine::Initializer;
 use crate::handlers::output::forward::{self, Forward};
 use crate::handlers::setup::assembly::prepare_branch;
@@ -45,7 +45,7 @@ const MAX_ALPN: usize = 255;
 pub struct Router {
     /// The routes, in order. All of a route's matchers must hold, and a list holds if any of its
     /// items does. A route without matchers is the default, and comes last.
-    #[serde(deserialize_with = "later")]
+    #[serde(deserialize_with = "read_later")]
     #[schemars(with = "List<Route>")]
     pub routes: Vec<Route>,
     /// How long to wait for the bytes that decide. Then, or when the client ends its input, the routes
@@ -78,7 +78,7 @@ pub struct Route {
     /// Short for a `pipeline` that only forwards to this address or upstream.
     to: Option<Target>,
     /// The handlers that take over.
-    #[serde(deserialize_with = "later")]
+    #[serde(deserialize_with = "read_later")]
     #[schemars(with = "PipelineSchema")]
     pub pipeline: Entries,
 }
@@ -157,15 +157,15 @@ impl Spec for Router {
         (flow.is_datagram, flow.has_gaps) = (false, flow.codec.take().is_some() || flow.has_gaps);
     }
 
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
         let table = Table::new(self.routes.iter().map(|route| {
             let Route { sni, alpn, prefix, client, .. } = route;
             Matchers { sni, alpn, prefix, client }
         }));
         let branches = self.routes.iter().map(|route| {
-            build.routes.push(route.to_string());
-            let branch = prepare_branch(&route.pipeline, build);
-            build.routes.pop();
+            context.routes.push(route.to_string());
+            let branch = prepare_branch(&route.pipeline, context);
+            context.routes.pop();
             branch
         });
         switch::prepare(KIND.name, Routes { table, branches: branches.collect() }, self.timeout)

@@ -12,11 +12,11 @@ use crate::upstream::ServerProtocol;
 /// A listener's `pipeline`.
 pub fn prepare_listener(
     entries: &Entries,
-    build: &mut BuildContext<'_>,
+    context: &mut BuildContext<'_>,
     access_log: bool,
 ) -> Initializer {
-    let counts_datagrams = build.is_datagram() && entries.codec().is_none();
-    let handlers = prepare_branch(entries, build);
+    let counts_datagrams = context.is_datagram() && entries.codec().is_none();
+    let handlers = prepare_branch(entries, context);
     if !(access_log || counts_datagrams) {
         return handlers;
     }
@@ -38,8 +38,8 @@ pub fn is_one_way(entries: &Entries) -> bool {
 }
 
 /// A listener's `accept_pipeline`.
-pub fn prepare_accept(entries: &Entries, build: &mut BuildContext<'_>) -> Initializer {
-    in_order(prepare_each(entries, build))
+pub fn prepare_accept(entries: &Entries, context: &mut BuildContext<'_>) -> Initializer {
+    in_order(prepare_each(entries, context))
 }
 
 /// An upstream's `pipeline`.
@@ -56,16 +56,16 @@ pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol 
 }
 
 /// The rest of a client's pipeline: all of it, or a route's. The build is left as it was.
-pub fn prepare_branch(entries: &Entries, build: &mut BuildContext<'_>) -> Initializer {
-    let codec = build.codec.clone();
-    let mut steps = prepare_each(entries, build);
-    build.codec = codec;
-    steps.push(build.finishing.clone());
+pub fn prepare_branch(entries: &Entries, context: &mut BuildContext<'_>) -> Initializer {
+    let codec = context.codec.clone();
+    let mut steps = prepare_each(entries, context);
+    context.codec = codec;
+    steps.push(context.finishing.clone());
     in_order(steps)
 }
 
-fn prepare_each(entries: &Entries, build: &mut BuildContext<'_>) -> Vec<Initializer> {
-    entries.iter().map(|entry| entry.spec.clone().prepare(build)).collect()
+fn prepare_each(entries: &Entries, context: &mut BuildContext<'_>) -> Vec<Initializer> {
+    entries.iter().map(|entry| entry.spec.clone().prepare(context)).collect()
 }
 
 fn in_order(steps: Vec<Initializer>) -> Initializer {

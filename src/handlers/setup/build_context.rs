@@ -21,11 +21,11 @@ pub enum Transport {
 /// type on a route gets what the nth on that route got last time.
 #[derive(Default)]
 pub struct ReloadState {
-    values: HashMap<(Kept, usize), Arc<dyn Any + Send + Sync>>,
-    asked: HashMap<Kept, usize>,
+    values: HashMap<(StateKey, usize), Arc<dyn Any + Send + Sync>>,
+    requests: HashMap<StateKey, usize>,
 }
 
-type Kept = (TypeId, Vec<String>);
+type StateKey = (TypeId, Vec<String>);
 
 type PoolFinder<'a> = &'a dyn Fn(&Target) -> Arc<Pool>;
 
@@ -40,13 +40,13 @@ pub struct BuildContext<'a> {
     /// Runs on each client's pipeline once that is complete.
     pub finishing: Initializer,
     pub pools: Option<PoolFinder<'a>>,
-    lasting: &'a mut ReloadState,
+    reload_state: &'a mut ReloadState,
 }
 
 impl<'a> BuildContext<'a> {
-    pub fn new(transport: Transport, lasting: &'a mut ReloadState) -> Self {
-        lasting.asked.clear();
-        lasting.values.retain(|_, value| Arc::strong_count(value) > 1);
+    pub fn new(transport: Transport, reload_state: &'a mut ReloadState) -> Self {
+        reload_state.requests.clear();
+        reload_state.values.retain(|_, value| Arc::strong_count(value) > 1);
         Self {
             routes: Vec::new(),
             transport,
@@ -54,7 +54,7 @@ impl<'a> BuildContext<'a> {
             is_dry_run: false,
             finishing: Arc::new(|_| ()),
             pools: None,
-            lasting,
+            reload_state,
         }
     }
 
@@ -62,12 +62,15 @@ impl<'a> BuildContext<'a> {
         self.transport == Transport::Datagram
     }
 
-    pub fn lasting<T: Default + Send + Sync + 'static>(&mut self) -> Arc<T> {
-        let kept = (TypeId::of::<T>(), self.routes.clone());
-        let asked = self.lasting.asked.entry(kept.clone()).or_default();
-        *asked += 1;
-        let value =
-            self.lasting.values.entry((kept, *asked)).or_insert_with(|| Arc::new(T::default()));
+    pub fn reload_state<T: Default + Send + Sync + 'static>(&mut self) -> Arc<T> {
+        let key = (TypeId::of::<T>(), self.routes.clone());
+        let requests = self.reload_state.requests.entry(key.clone()).or_default();
+        *requests += 1;
+        let value = self
+            .reload_state
+            .values
+            .entry((key, *requests))
+            .or_insert_with(|| Arc::new(T::default()));
         value.clone().downcast().unwrap_or_default()
     }
 }

@@ -99,7 +99,7 @@ impl PipelineReader<'_> {
     }
 
     /// The options of an entry, if `validate` finds no contradiction in them.
-    pub fn consistent<T: Spec + DeserializeOwned + 'static>(
+    pub fn validated<T: Spec + DeserializeOwned + 'static>(
         &mut self,
         entry: Node,
         validate: impl FnOnce(&T) -> Result<(), &'static str>,

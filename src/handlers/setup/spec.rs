@@ -19,7 +19,7 @@ pub trait Spec: Debug + Send + Sync {
     fn check(&self, _flow: &mut Flow, _entry: &Entry, _report: &mut Report) {}
 
     /// Binds the handler to its place in a running daemon. What it returns runs for each channel.
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer;
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer;
 
     /// The framing, if this is a framer.
     fn codec(&self) -> Option<Arc<dyn Codec>> {

@@ -61,12 +61,12 @@ fn per_ip_counts_open_connections_of_each_address() {
 
 #[test]
 fn counts_outlive_a_change_of_the_limit() {
-    let mut lasting = ReloadState::default();
+    let mut reload_state = ReloadState::default();
     let mut limit = |most| {
         prepare(
             &format!(r#"[{{ type = "limit", per_ip = {most} }}]"#),
             Transport::Stream,
-            &mut lasting,
+            &mut reload_state,
         )
     };
     let _open = spied("10.0.0.1", &limit(5));

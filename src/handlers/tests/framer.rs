@@ -157,7 +157,7 @@ fn a_framer_goes_on_after_an_edit_elsewhere() {
 }
 
 #[test]
-fn an_unfit_payload_closes_from_inside_the_write_after_the_frames_before_it() {
+fn an_unencodable_payload_closes_from_inside_the_write_after_the_frames_before_it() {
     let mut channel = stream("line", echo_bare);
     channel.feed(&[&b"a\nb\nc\r\r\n"[..], &b"d\n".repeat(1500)].concat());
     assert_eq!(channel.take_output(), b"a\nb\n");
@@ -204,7 +204,7 @@ fn an_unfinished_frame_is_counted_once_however_the_connection_ends() {
 }
 
 #[test]
-fn flush_partial_passes_on_the_senders_last_line_but_not_a_torn_one() {
+fn flush_partial_passes_on_the_senders_last_line_but_not_a_truncated_one() {
     let mut channel = stream("line flush_partial = true", echo);
     channel.feed(b"a\r\nb");
     channel.end_input();
@@ -291,7 +291,7 @@ fn line_splits_a_datagram_whose_end_closes_the_last_frame() {
 }
 
 #[test]
-fn corrupt_framing_costs_only_the_rest_of_its_datagram() {
+fn corrupt_framing_drops_only_the_rest_of_its_datagram() {
     let mut channel = datagram_echo("delimiter start = '<', delimiters = '>'");
     channel.feed(b"<a>?<b>");
     channel.feed(b"<c");

@@ -35,8 +35,8 @@ fn entries(pipeline: &str) -> Entries {
     entries
 }
 
-fn prepare(pipeline: &str, transport: Transport, lasting: &mut ReloadState) -> Initializer {
-    prepare_listener(&entries(pipeline), &mut BuildContext::new(transport, lasting), false)
+fn prepare(pipeline: &str, transport: Transport, reload_state: &mut ReloadState) -> Initializer {
+    prepare_listener(&entries(pipeline), &mut BuildContext::new(transport, reload_state), false)
 }
 
 fn handlers(pipeline: &str) -> Initializer {

@@ -57,8 +57,8 @@ fn valid_headers() -> Vec<(Vec<u8>, &'static str)> {
 #[test]
 fn every_start_of_a_header_is_unfinished() {
     for (header, _) in valid_headers() {
-        for cut in 0..header.len() {
-            let start = &header[..cut];
+        for split in 0..header.len() {
+            let start = &header[..split];
             assert_eq!(Header::parse(start), Header::Unfinished, "{}", start.escape_ascii());
         }
     }
@@ -141,11 +141,11 @@ fn a_trickle_does_not_put_off_the_timeout() {
 }
 
 #[test]
-fn a_torn_header_is_refused_but_a_check_of_the_port_is_not() {
-    let [mut torn, mut check] = [(); 2].map(|()| behind_proxy(PROXY).0);
-    torn.feed(b"PROXY TCP4 1");
-    torn.end_input();
-    assert_refused(&torn, Refusal::BadHeader);
+fn a_truncated_header_is_refused_but_a_check_of_the_port_is_not() {
+    let [mut truncated, mut check] = [(); 2].map(|()| behind_proxy(PROXY).0);
+    truncated.feed(b"PROXY TCP4 1");
+    truncated.end_input();
+    assert_refused(&truncated, Refusal::BadHeader);
     check.end_input();
     assert_eq!(check.close_reason(), Some(CloseReason::ClientClosed));
 }

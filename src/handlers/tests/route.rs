@@ -151,7 +151,8 @@ fn a_hello_of_any_version_and_size_may_come_a_byte_at_a_time() {
     for input in old.chain([hello_in(1, 1, 2, &small), hello_in(3, 1 << 14, 32_767, &large)]) {
         let mut client = Client::new(None);
         assert!(
-            (0..input.len()).all(|cut| client.choose(&table, &input[..cut], false) == Undecided)
+            (0..input.len())
+                .all(|split| client.choose(&table, &input[..split], false) == Undecided)
         );
         assert_eq!(client.choose(&table, &input, false), Route(999));
         assert_eq!(choose(&table, &[&input[..], b"\x17\x03\x03early data"].concat()), Route(999));
@@ -195,16 +196,16 @@ fn names(channel: &EmbeddedChannel) -> String {
 }
 
 #[test]
-fn route_leaves_and_loses_no_byte_wherever_a_header_and_a_hello_are_cut() {
+fn route_leaves_and_loses_no_byte_wherever_a_header_and_a_hello_are_split() {
     let pipeline =
         format!(r#"[{{ type = "proxy_protocol", trusted = "192.0.2.1" }}, {}]"#, router(""));
     let (handlers, payload) =
         (handlers(&pipeline), [hello(&[sni("a.com")]), b"more".into()].concat());
     let input = [b"PROXY UNKNOWN\r\n", &payload[..]].concat();
-    for cut in 0..input.len() {
+    for split in 0..input.len() {
         let mut channel = EmbeddedChannel::stream(|pipeline| handlers(pipeline));
-        channel.feed(&input[..cut]);
-        channel.feed(&input[cut..]);
+        channel.feed(&input[..split]);
+        channel.feed(&input[split..]);
         assert_eq!((channel.take_output(), names(&channel)), (payload.clone(), "echo".into()));
         assert_eq!(channel.channel().unwrap().held(), 0);
     }

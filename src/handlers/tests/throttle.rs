@@ -17,7 +17,7 @@ fn each_direction_keeps_to_its_rate_and_loses_nothing() {
 }
 
 #[test]
-fn a_rest_earns_no_large_burst() {
+fn idle_time_allows_no_large_burst() {
     let mut channel = stream(r#"[{ type = "throttle", read = 1000 }, "echo"]"#);
     channel.advance(60 * SECOND);
     assert_eq!(reply(&mut channel, [b'x'; 5000]).len(), 100);

@@ -34,12 +34,12 @@ pub enum Header {
 impl Header {
     /// Looks at no more than the first 232 bytes of a header that is unfinished, however long it is.
     pub fn parse(input: &[u8]) -> Self {
-        if agrees(input, v2::PROTOCOL_PREFIX) { parse_v2(input) } else { parse_v1(input) }
+        if could_start_with(input, v2::PROTOCOL_PREFIX) { parse_v2(input) } else { parse_v1(input) }
     }
 }
 
 /// Whether `input` starts with `start`, or may yet.
-fn agrees(input: &[u8], start: &[u8]) -> bool {
+fn could_start_with(input: &[u8], start: &[u8]) -> bool {
     input.iter().zip(start).all(|(left, right)| left == right)
 }
 
@@ -53,9 +53,10 @@ fn parse_v1(input: &[u8]) -> Header {
     let text = end.map_or(head.strip_suffix(b"\r").unwrap_or(head), |end| &head[..end]);
     let is_plausible_tcp = V1_TCP.iter().any(|start| {
         let mut fields = text.iter().skip(start.len());
-        agrees(head, start) && fields.all(|byte| byte.is_ascii_hexdigit() || b".: ".contains(byte))
+        could_start_with(head, start)
+            && fields.all(|byte| byte.is_ascii_hexdigit() || b".: ".contains(byte))
     });
-    if !is_plausible_tcp && !agrees(head, V1_UNKNOWN) {
+    if !is_plausible_tcp && !could_start_with(head, V1_UNKNOWN) {
         return Header::Invalid;
     }
     let Some(length) = end.map(|end| end + 2) else {
@@ -90,7 +91,7 @@ fn parse_v2_proxy(input: &[u8]) -> Header {
         Err(error) if error.is_incomplete() => return Header::Unfinished,
         Err(_) => return Header::Invalid,
     };
-    if !is_intact(&header) {
+    if !has_valid_checksum(&header) {
         return Header::Invalid;
     }
     let addresses = match header.addresses {
@@ -103,7 +104,7 @@ fn parse_v2_proxy(input: &[u8]) -> Header {
 }
 
 /// Whether the header agrees with its CRC32C, if it has one.
-fn is_intact(header: &v2::Header<'_>) -> bool {
+fn has_valid_checksum(header: &v2::Header<'_>) -> bool {
     let mut offset = header.len() - header.tlv_bytes().len();
     for tlv in header.tlvs().map_while(Result::ok) {
         offset += TLV_HEAD;

@@ -78,7 +78,7 @@ impl Spec for ProxyProtocol {
         }
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, Preamble::new(self.clone(), self.timeout));
         })

@@ -10,7 +10,7 @@ use crate::handlers::Target;
 use crate::values::{Address, unknown_name};
 
 /// A listener or an upstream. Listeners come first, so that their indices are those of [`Binds`].
-struct Stop<'a> {
+struct Vertex<'a> {
     kind: &'static str,
     name: &'a str,
     next: Vec<(usize, Span)>,
@@ -34,10 +34,10 @@ pub(super) fn check(
         }
         Some((listener?, span))
     };
-    let upstream_stops: HashMap<_, _> =
+    let upstream_vertices: HashMap<_, _> =
         upstreams.iter().map(|upstream| &upstream.plan.name).zip(listeners.len()..).collect();
 
-    let mut stops = Vec::new();
+    let mut vertices = Vec::new();
     for Table { plan, .. } in listeners {
         let mut next = Vec::new();
         plan.pipeline.walk(&mut |entry| {
@@ -45,10 +45,10 @@ pub(super) fn check(
             let span = entry.span_of("to");
             next.extend(match target {
                 Target::Address(server) => follow(&server.address, span, report),
-                Target::Upstream(name) => upstream_stops.get(name).map(|&stop| (stop, span)),
+                Target::Upstream(name) => upstream_vertices.get(name).map(|&vertex| (vertex, span)),
             });
         });
-        stops.push(Stop { kind: "listener", name: &plan.name, next });
+        vertices.push(Vertex { kind: "listener", name: &plan.name, next });
     }
     for Table { plan, node } in upstreams {
         let next = match plan.options.via.clone() {
@@ -61,13 +61,13 @@ pub(super) fn check(
                 .filter_map(|(server, item)| follow(&server.address, item.span(), report))
                 .collect(),
         };
-        stops.push(Stop { kind: "upstream", name: &plan.name, next });
+        vertices.push(Vertex { kind: "upstream", name: &plan.name, next });
     }
-    report_circles(&stops, report);
+    report_cycles(&vertices, report);
 }
 
 /// A depth-first search with a stack of its own, since a chain may be as long as the file.
-fn report_circles(stops: &[Stop], report: &mut Report) {
+fn report_cycles(vertices: &[Vertex], report: &mut Report) {
     #[derive(Clone, Copy, PartialEq)]
     enum Mark {
         New,
@@ -76,31 +76,33 @@ fn report_circles(stops: &[Stop], report: &mut Report) {
         Done,
     }
 
-    let mut marks = vec![Mark::New; stops.len()];
-    for start in 0..stops.len() {
+    let mut marks = vec![Mark::New; vertices.len()];
+    for start in 0..vertices.len() {
         if marks[start] != Mark::New {
             continue;
         }
         marks[start] = Mark::Open(0);
-        let mut path = vec![(start, stops[start].next.iter())];
-        while let Some((stop, edges)) = path.last_mut() {
+        let mut path = vec![(start, vertices[start].next.iter())];
+        while let Some((vertex, edges)) = path.last_mut() {
             let Some((next, span)) = edges.next() else {
-                marks[*stop] = Mark::Done;
+                marks[*vertex] = Mark::Done;
                 path.pop();
                 continue;
             };
             match marks[*next] {
                 Mark::New => {
                     marks[*next] = Mark::Open(path.len());
-                    path.push((*next, stops[*next].next.iter()));
+                    path.push((*next, vertices[*next].next.iter()));
                 }
                 Mark::Open(depth) if !report.is_full() => {
-                    let circle = path[depth..].iter().map(|(stop, _)| stop).chain([next]);
-                    let circle: Vec<_> = circle
-                        .map(|&stop| format!("{} `{}`", stops[stop].kind, stops[stop].name))
+                    let cycle = path[depth..].iter().map(|(vertex, _)| vertex).chain([next]);
+                    let cycle: Vec<_> = cycle
+                        .map(|&vertex| {
+                            format!("{} `{}`", vertices[vertex].kind, vertices[vertex].name)
+                        })
                         .collect();
-                    let circle = circle.join(" -> ");
-                    report.error(span.clone(), format!("this forwards in a circle: {circle}"));
+                    let cycle = cycle.join(" -> ");
+                    report.error(span.clone(), format!("this forwards in a circle: {cycle}"));
                 }
                 Mark::Open(_) | Mark::Done => {}
             }
