@@ -52,7 +52,7 @@ counters! {
     FramesIn = "frames_in",
     FramesOut = "frames_out",
     SplicedBytes = "spliced_bytes",
-    /// Accepted for a connection that ended before it could take them.
+    /// Bytes queued for a connection that ended before they were written.
     LostBytes = "lost_bytes",
     ConnectFailures = "connect_failures",
     /// Handed to a destination frame by frame.
@@ -63,7 +63,7 @@ counters! {
 }
 
 counters! {
-    /// Why a frame or datagram went no further.
+    /// Why a frame or datagram was dropped.
     Dropped from Stat::END;
     Oversize = "oversize",
     Corrupt = "corrupt",
@@ -81,7 +81,7 @@ counters! {
 }
 
 counters! {
-    /// Why a client was turned away.
+    /// Why a client was refused.
     Refusal from Dropped::END;
     IpFilter = "ip_filter",
     PerIp = "per_ip",
@@ -112,7 +112,7 @@ counters! {
     ServerDown = "server_down",
     Killed = "killed",
     BufferLimit = "buffer_limit",
-    /// The daemon has no more use for it.
+    /// The daemon no longer needs the channel.
     Finished = "finished",
     Shutdown = "shutdown",
     ShutdownTimeout = "shutdown_timeout",
@@ -130,7 +130,7 @@ thread_local! {
     static OWN_SHARD: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Gives the calling loop its own share of every [`Counters`].
+/// Assigns the calling loop its shard in every [`Counters`].
 pub fn claim_shard() {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     OWN_SHARD.set(NEXT.fetch_add(1, Ordering::Relaxed) % *SHARDS);

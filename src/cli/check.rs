@@ -72,7 +72,7 @@ fn handler_trees(entries: &Entries, upstreams: &Upstreams) -> Vec<Tree> {
     entries.iter().map(tree).collect()
 }
 
-/// The handler's name, with the options that are written and not drawn in some other way.
+/// The handler's name, with the options that were set and are not shown elsewhere in the tree.
 fn label(entry: &Entry) -> String {
     let options = entry.options.iter().filter(|o| !["to", "per", "routes"].contains(&&*o.key));
     let options: Vec<_> = options.map(|o| format!("{} = {}", o.key, o.value)).collect();

@@ -1,4 +1,4 @@
-//! How a command ends.
+//! A command's errors and exit codes.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -25,11 +25,12 @@ pub enum Failure {
     Output(#[from] io::Error),
 }
 
-/// Prints a failure, without the panic of `eprintln!` on a closed stream.
+/// Prints the failure and returns its exit code. Avoids `eprintln!`, which panics on a closed
+/// stream.
 pub fn exit_code(outcome: Result<(), Failure>) -> ExitCode {
     let Err(failure) = outcome else { return ExitCode::SUCCESS };
     let code = match &failure {
-        // The reader, such as `head`, has seen enough.
+        // The reader, such as `head`, has closed the pipe on purpose.
         Failure::Output(error) if error.kind() == io::ErrorKind::BrokenPipe => {
             return ExitCode::SUCCESS;
         }

@@ -13,7 +13,7 @@ pub fn schema() -> Result<(), Failure> {
 }
 
 pub fn completions(mut command: Command, shell: Shell) -> Result<(), Failure> {
-    // The generator panics if a write fails.
+    // Generate into memory, because the generator panics if a write fails.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "pipewright", &mut script);
     Ok(io::stdout().write_all(&script)?)

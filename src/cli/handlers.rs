@@ -65,7 +65,7 @@ fn describe(kind: &Kind, out: &mut impl Write) -> io::Result<()> {
     reference.example.lines().try_for_each(|line| writeln!(out, "  {line}"))
 }
 
-/// Writes `text` after `lead`, with further lines indented as far.
+/// Word-wraps `text` after `lead`, and indents later lines by the width of `lead`.
 fn wrap(out: &mut impl Write, lead: &str, text: &str) -> io::Result<()> {
     let mut line = lead.to_owned();
     for word in text.split(' ') {

@@ -11,7 +11,7 @@ pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
         daemon.health()?;
         remote.print_outcome("healthy", &json!({ "ok": true }))
     });
-    // Docker gives meaning only to 0 and 1.
+    // Docker's health check defines only the exit codes 0 and 1.
     outcome.map_err(|failure| match failure {
         Failure::Config(error) => Failure::Runtime(error.to_string().replacen("error: ", "", 1)),
         other => other,

@@ -1,4 +1,4 @@
-//! The command line: one variant of [`Command`] and one file a command.
+//! The command line. Each command has a variant of [`Command`] and a file.
 
 mod check;
 mod connections;

@@ -11,10 +11,10 @@ use crate::values::{Address, unknown_name};
 pub struct Args {
     /// The listener whose pipeline to run
     listener: String,
-    /// Dial nothing, and print each frame after the server that it would go to
+    /// Open no connections; print each frame with the server that it would go to
     #[arg(long)]
     dry_run: bool,
-    /// The address that the pipeline takes for the client's
+    /// The client address that the pipeline sees
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     client: IpAddr,
 }

@@ -15,11 +15,11 @@ use crate::daemon::admin::control::Client;
 use crate::daemon::admin::report::{ServerState, Status, UpstreamStatus};
 use crate::stats::{CloseReason, Counter};
 
-/// A rate needs two readings, and this is the wait for the second.
+/// The wait between the two readings that the first rates need.
 const FIRST_INTERVAL: Duration = Duration::from_millis(500);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
-/// A refusal has a row of its own.
+/// Not listed as losses. `Refused` is here because refusals have their own rows.
 const NORMAL_CLOSE_REASONS: [CloseReason; 6] = {
     use CloseReason::*;
     [ClientClosed, ServerClosed, SessionTimeout, Finished, Shutdown, Refused]
@@ -101,7 +101,7 @@ impl Readings<'_> {
         Ok(())
     }
 
-    /// A counter's growth a second. There is none for something new, or across a restart.
+    /// A counter's growth per second. Shows `-` for something new, or across a restart.
     fn rate<T>(
         &self,
         (before, now): (Option<&T>, &T),
@@ -140,7 +140,7 @@ impl Readings<'_> {
         Table::new(columns, rows)
     }
 
-    /// Only those that are dealt frames.
+    /// Lists only the upstreams that have received frames.
     fn upstreams(&self) -> Table<5> {
         let columns = [
             Left("UPSTREAM"),
@@ -197,7 +197,7 @@ impl Readings<'_> {
         Table::new(columns, rows)
     }
 
-    /// Everything that did not go as the client meant it to.
+    /// Refused and aborted connections, dropped frames and lost bytes.
     fn losses(&self) -> Table<4> {
         let mut rows = Vec::new();
         let mut add = |place: &str, what: &str, reason: &str, total: u64| {

@@ -21,7 +21,7 @@ pub struct Args {
 pub fn run(Args { listener, remote }: &Args, source: &Source) -> Result<(), Failure> {
     remote.with_daemon(source, |daemon| {
         let mut tap = daemon.tap(listener)?;
-        // From this line on, no frame passes unseen or uncounted: a script can wait for it.
+        // After this line every frame is shown or counted as missed, so a script can wait for it.
         let _ = writeln!(io::stderr(), "tapping {listener}; Ctrl-C stops");
         loop {
             let event = tap.next_event()?;

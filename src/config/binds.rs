@@ -1,4 +1,4 @@
-//! Who listens where: finds addresses that overlap, and the listener that a dial would reach.
+//! The bound addresses: finds those that overlap, and the listener that a connect would reach.
 
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -25,7 +25,7 @@ struct Port {
     number: u16,
 }
 
-/// Something that only one socket can hold. An address may stand for several.
+/// A resource that only one socket can bind. One address may need several.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Claim {
     /// [`Host::Any`] is the whole family.
@@ -35,7 +35,7 @@ enum Claim {
 
 struct Binding {
     address: Address,
-    /// For messages.
+    /// Names the owner in error messages.
     owner: String,
     listener: Option<usize>,
 }
@@ -44,12 +44,12 @@ struct Binding {
 pub(super) struct Binds {
     bindings: Vec<Binding>,
     claims: HashMap<Claim, usize>,
-    /// One holder of each port, for a wildcard to collide with.
+    /// One binding for each port, to detect a conflict with a wildcard address.
     ports: HashMap<Port, usize>,
 }
 
 impl Binds {
-    /// Notes every address that the config binds, and reports those that overlap.
+    /// Records every address that the config binds, and reports those that overlap.
     pub fn claim(
         listeners: &[Table<ListenerPlan>],
         admin: &AdminOptions,

@@ -1,4 +1,5 @@
-//! Follows traffic that comes back into the process, to find circles and dead ends.
+//! Follows traffic that comes back into the process, to find forwarding cycles and unbound `local:`
+//! addresses.
 
 use std::collections::HashMap;
 
@@ -52,7 +53,7 @@ pub(super) fn check(
     }
     for Table { plan, node } in upstreams {
         let next = match plan.options.via.clone() {
-            // The servers' addresses are then the proxy's business.
+            // The proxy connects to the servers, so only the proxy's address can lead back here.
             Some(proxy) => {
                 Vec::from_iter(follow(&Address::Tcp(proxy), node.span_of("via"), report))
             }
@@ -66,7 +67,7 @@ pub(super) fn check(
     report_cycles(&vertices, report);
 }
 
-/// A depth-first search with a stack of its own, since a chain may be as long as the file.
+/// A depth-first search with an explicit stack, since a long chain would overflow the call stack.
 fn report_cycles(vertices: &[Vertex], report: &mut Report) {
     #[derive(Clone, Copy, PartialEq)]
     enum Mark {

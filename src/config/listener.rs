@@ -33,7 +33,8 @@ pub(super) fn read<'a>(
     Some(Table { plan, node })
 }
 
-/// Why a listener's pipeline cannot serve a stream, which that of a UDP listener need not.
+/// The first error that a listener's pipeline would have on a stream. A UDP listener's pipeline can
+/// be valid and still have one.
 pub fn error_on_stream(listener: &ListenerPlan, upstreams: &[UpstreamPlan]) -> Option<String> {
     let upstreams = upstreams.iter().map(|plan| (&*plan.name, Some(plan.destination()))).collect();
     let mut report = Report::default();

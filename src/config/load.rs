@@ -43,8 +43,8 @@ pub(super) struct File {
 struct UpstreamSchema {
     #[schemars(flatten)]
     options: UpstreamOptions,
-    /// The handlers of each connection to a server: a framer, `logging`, `idle` and `throttle`.
-    /// Unset, the listener's framer is inherited.
+    /// The handlers of each connection to a server: a framer, `logging`, `idle` and `throttle`. If
+    /// unset, the listener's framer is inherited.
     pipeline: Option<PipelineSchema>,
 }
 

@@ -30,7 +30,7 @@ pub struct Plan {
 pub struct ListenerPlan {
     #[serde(skip)]
     pub name: String,
-    /// Its table as one line, by which a reload tells whether it has changed.
+    /// Its table as one line. A reload compares this to detect a change.
     #[serde(skip)]
     pub definition: String,
     /// The addresses to listen on.
@@ -47,13 +47,13 @@ pub struct ListenerPlan {
     pub accept_pipeline: Entries,
     /// Logs each connection as it opens and as it closes.
     pub access_log: bool,
-    /// The most open connections; further clients wait in the backlog. Unset, it is what the
-    /// descriptor limit allows, at two each.
+    /// The limit on open connections; further clients wait in the backlog. If unset, it is as many
+    /// as the descriptor limit allows, at two descriptors each.
     #[serde(deserialize_with = "within::<1, { u32::MAX }, _, _>")]
     pub max_connections: Option<u32>,
     /// Closes a connection that one side has ended, after this long without progress.
     pub half_close_timeout: Timeout,
-    /// Forgets a UDP session that has been silent for this long.
+    /// Ends a UDP session after this long without a datagram.
     pub session_timeout: Timeout,
     /// Options of the listening sockets, and of those that they accept.
     pub socket: SocketOptions,
@@ -82,7 +82,7 @@ pub struct UpstreamPlan {
     pub options: UpstreamOptions,
     /// `None` inherits the listener's framer.
     pub pipeline: Option<Entries>,
-    /// The pipeline as one line, by which a reload tells whether it has changed.
+    /// The pipeline as one line. A reload compares this to detect a change.
     pub pipeline_definition: String,
 }
 

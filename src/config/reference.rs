@@ -1,4 +1,4 @@
-//! What the user is told about each handler, drawn from the schema of its options.
+//! Each handler's reference documentation, built from the schema of its options.
 
 use serde_json::Value;
 

@@ -18,13 +18,13 @@ pub fn schema() -> Value {
     for_toml(generator.into_root_schema_for::<File>())
 }
 
-/// The options of one handler, with nothing left to look up but pipelines.
+/// The schema of one handler's options, with everything but pipelines inlined.
 pub(super) fn options_schema(kind: &Kind) -> Value {
     let settings = SchemaSettings::draft2020_12().with(|s| s.inline_subschemas = true);
     for_toml((kind.schema)(&mut settings.into_generator()))
 }
 
-/// A handler as a table, and also as a name if it requires no option.
+/// The schemas of a handler written as a table, and as a bare name if it requires no option.
 fn handler_forms(kind: &Kind, generator: &mut SchemaGenerator) -> Vec<Value> {
     let mut table = (kind.schema)(generator).to_value();
     let name = json!({ "const": kind.name, "description": table["description"] });

@@ -23,7 +23,8 @@ pub struct RuntimeOptions {
     /// The threads that accept connections. With 0, the workers accept.
     #[serde(deserialize_with = "within::<0, MAX_THREADS, _, _>")]
     pub boss_threads: u32,
-    /// The threads that serve connections. Unset, one for each CPU available, cgroup quota included.
+    /// The threads that serve connections. If unset, one for each available CPU, within any cgroup
+    /// quota.
     #[serde(deserialize_with = "within::<1, MAX_THREADS, _, _>")]
     pub worker_threads: Option<u32>,
     /// The percentage of a busy loop's time that goes to I/O, rather than to tasks.
@@ -31,7 +32,7 @@ pub struct RuntimeOptions {
     pub io_ratio: u32,
     /// How long open connections get to finish at shutdown.
     pub shutdown_timeout: Timeout,
-    /// The most payload that the process holds, across all connections and queues.
+    /// The limit on payload held in memory, across all connections and queues.
     #[serde(deserialize_with = "size_within::<KIB, { usize::MAX / 4 + 1 }, _, _>")]
     pub buffer_limit: Size,
 }
@@ -60,7 +61,8 @@ impl RuntimeOptions {
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogOptions {
-    /// A level, or a tracing filter such as "warn,pipewright::upstream=debug". `RUST_LOG` wins.
+    /// A level, or a tracing filter such as "warn,pipewright::upstream=debug". `RUST_LOG` overrides
+    /// it.
     #[serde(deserialize_with = "log_filter")]
     pub level: String,
     /// Lines for people, or one JSON object a line.
@@ -85,7 +87,8 @@ fn log_filter<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::E
 
     parse_text(deserializer, "a level such as \"info\"", |text| {
         let directives: Vec<_> = text.split(',').map(str::trim).collect();
-        // To tracing, any other bare word is a target, and "inof" would silence the whole log.
+        // tracing takes any other bare word for a target, so a typo like "inof" would silence the
+        // log.
         let is_known = |directive: &str| {
             directive.contains(['=', '['])
                 || directive.starts_with(env!("CARGO_PKG_NAME"))
@@ -100,7 +103,7 @@ fn log_filter<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::E
     })
 }
 
-/// Ways into the running daemon. Each is off unless set.
+/// The control socket and the metrics endpoint. Each is off unless set.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AdminOptions {

@@ -84,7 +84,8 @@ impl Source {
         }
     }
 
-    /// Just `[admin] control`, even from a file with errors: `reload` has to reach the daemon then.
+    /// Reads only `[admin] control`, even from a file with errors, so that `reload` can still reach
+    /// the daemon.
     pub fn control_path(&self) -> Result<Option<PathBuf>, ConfigError> {
         let text = self.read()?;
         let document = Document::parse_lenient(without_bom(&text));
@@ -102,7 +103,7 @@ impl Source {
         if bytes.len() > MAX_FILE.0 {
             return Err(unreadable(format!("a config is at most {MAX_FILE}")));
         }
-        // ASCII saved as UTF-16 would pass for UTF-8, but for its NULs.
+        // ASCII saved as UTF-16 is valid UTF-8, and only its NULs reveal it.
         let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         let text = valid.split('\0').next().unwrap_or_default();
         if text.len() < bytes.len() {

@@ -6,7 +6,7 @@ use crate::values::{Address, Size, SocketOptions};
 
 const MAX_NAME: usize = 128;
 
-/// What was read from a table, with the table, to point at it later.
+/// The value read from a table, with the table's node for later error positions.
 pub(super) struct Table<'a, T> {
     pub plan: T,
     pub node: Node<'a>,
@@ -50,7 +50,7 @@ pub(super) fn require(table: Node, key: &str, report: &mut Report) {
     }
 }
 
-/// Reports `key` if it is written, since it could only be ignored.
+/// Reports an error if `key` is set, since it would have no effect without `need`.
 pub(super) fn refuse(table: Node, key: &str, need: &str, report: &mut Report) {
     if let Some(value) = table.get(key) {
         report.error(value.key_span(), format!("`{key}` needs {need}"));
@@ -66,7 +66,7 @@ pub(super) fn pipeline(
     Some(PipelineReader { kinds: KINDS, report }.pipeline(table.get(key)?, place))
 }
 
-/// Checks the `socket` of `table`, and fits a default water mark to the one that is set.
+/// Checks the `socket` of `table`, and adjusts a default water mark to the one that is set.
 /// `addresses` is `None` if they have errors.
 pub(super) fn finish_socket(
     options: &mut SocketOptions,

@@ -1,4 +1,5 @@
-//! Reads and checks one `[upstream.NAME]`. What depends on its senders is checked with them.
+//! Reads and checks one `[upstream.NAME]`. Rules that involve a sending listener are checked with
+//! that listener's pipeline.
 
 use std::collections::HashSet;
 

@@ -1,7 +1,7 @@
 //! Serde over a [`Node`].
 //!
-//! The `toml` crate has a deserializer too, but its errors are finished sentences in Rust's words.
-//! These keep what a report needs: which value failed, and which keys would have been valid.
+//! The `toml` crate has a deserializer too, but its errors are only text, in Rust's terms. The
+//! errors here keep what a report needs: which value failed, and which keys would have been valid.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -33,9 +33,9 @@ pub(super) enum Problem {
 #[error("{problem}")]
 pub(super) struct Error {
     pub problem: Problem,
-    /// Unset until the error has left the value that caused it.
+    /// Set when the error propagates out of the value that caused it.
     pub span: Option<Span>,
-    /// The value that failed, then the ones around it, outwards and without the root.
+    /// The value that failed, then its ancestors, without the root.
     pub path: Vec<NodeId>,
 }
 
@@ -228,7 +228,7 @@ impl<'a, I: Iterator<Item = Node<'a>>> de::SeqAccess<'a> for Items<'a, '_, I> {
 struct Entries<'a, 'h, I> {
     table: NodeDeserializer<'a, 'h>,
     rest: I,
-    /// The value of the key that was given out last.
+    /// The value of the key that was returned last.
     value: Node<'a>,
 }
 

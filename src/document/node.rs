@@ -11,10 +11,11 @@ use crate::values::List;
 /// A range of bytes in the text.
 pub type Span = Range<usize>;
 
-/// Tells values apart, which spans do not: the tables of a dotted key share theirs.
+/// Identifies a value. Spans cannot, since the tables of a dotted key share one span.
 pub(super) type NodeId = usize;
 
-/// Readers recurse. The parser limits brackets and dotted keys, but each on its own.
+/// Bounds the recursion of readers. The parser limits brackets and dotted keys only separately, not
+/// combined.
 const MAX_DEPTH: usize = 64;
 
 pub struct Document<'a>(Spanned<DeValue<'a>>);
@@ -41,7 +42,7 @@ impl<'a> Document<'a> {
         Err(errors)
     }
 
-    /// Parses as much of `text` as makes sense.
+    /// Parses as much of `text` as possible, and ignores syntax errors.
     pub fn parse_lenient(text: &'a str) -> Self {
         Self::of(DeTable::parse_recoverable(text).0)
     }
@@ -71,7 +72,7 @@ impl Drop for Document<'_> {
     }
 }
 
-/// Adds the remedy to the parser's words for some common slips.
+/// Adds a hint to the parser's message for some common mistakes.
 fn explain(error: &toml::de::Error, text: &str) -> (Span, String) {
     let (span, message) = (error.span().unwrap_or_default(), error.message());
     let found = text.get(span.clone()).unwrap_or_default();
@@ -111,7 +112,7 @@ impl<'a> Node<'a> {
         self.value.get_ref()
     }
 
-    /// The place of some value that lies more than `depth` levels inside this one.
+    /// The position of a value nested more than `depth` levels inside this one, if there is one.
     fn find_deeper_than(self, depth: usize) -> Option<Span> {
         let search = |child| match depth.checked_sub(1) {
             Some(depth) => Self::new(child).find_deeper_than(depth),
@@ -161,7 +162,7 @@ impl<'a> Node<'a> {
         entries
     }
 
-    /// An array's items. Any other value is a list of itself.
+    /// An array's items. Any other value counts as a list of one item.
     pub fn items(self) -> Vec<Self> {
         match self.value() {
             DeValue::Array(items) => items.iter().map(Self::new).collect(),

@@ -53,7 +53,7 @@ impl<'a> Renderer<'a> {
     }
 }
 
-/// The snippet renderer replaces the ASCII controls, but terminals obey these too.
+/// The snippet renderer replaces ASCII control characters, but terminals also act on C1 controls.
 fn without_c1_controls(text: &str) -> String {
     text.replace(|character| matches!(character, '\u{80}'..='\u{9f}'), "\u{fffd}")
 }

@@ -23,14 +23,14 @@ pub struct Diagnostic {
 
 #[derive(Default)]
 pub struct Report {
-    // Sets, because a pipeline that is checked for two transports has most of its faults twice.
+    // Sets, because a pipeline that is checked for two transports reports most errors twice.
     errors: BTreeSet<Diagnostic>,
     warnings: BTreeSet<Diagnostic>,
-    /// Values that reading passes over, mostly because they were reported.
+    /// Values that the deserializer skips, mostly because their error has been reported.
     hidden: HashSet<NodeId>,
     /// Values with an error in them, at any depth.
     faulty: HashSet<NodeId>,
-    /// Tables, each with a key that seems to be there in a wrong spelling.
+    /// Pairs of a table and a key that it seems to contain misspelt.
     misspelt: HashSet<(NodeId, String)>,
 }
 
@@ -60,11 +60,11 @@ impl Report {
         self.errors.len() >= MAX_ERRORS
     }
 
-    /// Reads `node` as a `T`, and reports all that is wrong with it.
+    /// Reads `node` as a `T`, and reports all its errors.
     ///
-    /// Serde stops at the first error, so this hides the value at fault and starts again. What
-    /// comes back may therefore hold defaults where the file has errors: ask [`Self::doubts`]
-    /// before finding fault with those.
+    /// Serde stops at the first error, so this hides the failed value and starts again. The result
+    /// may therefore have defaults where the file has errors. Call [`Self::doubts`] before
+    /// reporting an error about such a value.
     pub fn read<T: DeserializeOwned>(&mut self, node: Node) -> Option<T> {
         self.read_with_extra_key(node, None)
     }
@@ -93,7 +93,7 @@ impl Report {
         None
     }
 
-    /// Reads a `T` from no keys at all. A required key is reported at `span`, in the words of
+    /// Reads a `T` from an empty table. A required key is reported at `span`, with the message from
     /// `missing`.
     pub fn read_defaults<T: DeserializeOwned>(
         &mut self,
@@ -115,20 +115,21 @@ impl Report {
         self.faulty.contains(&node.id())
     }
 
-    /// Whether what was read for `key` may not be what the author of `table` meant.
+    /// Whether `key` has an error or seems misspelt in `table`, so that its value may be only a
+    /// default.
     pub fn doubts(&self, table: Node, key: &str) -> bool {
         table.get(key).is_some_and(|value| self.is_faulty(value))
             || self.misspelt.contains(&(table.id(), key.to_owned()))
     }
 
-    /// The items of a list that were read, so that they pair up with the values.
+    /// The items of a list that were read without error, so that they pair up with the values read.
     pub fn items_read<'a>(&self, list: Option<Node<'a>>) -> Vec<Node<'a>> {
         let mut items = list.map(Node::items).unwrap_or_default();
         items.retain(|item| !self.hidden.contains(&item.id()));
         items
     }
 
-    /// Reports `error`, unless it only follows from a value that was hidden before.
+    /// Reports `error`, unless it is only a consequence of a value that was hidden earlier.
     fn record(&mut self, root: Node, other_key: Option<&str>, mut error: Error) {
         error.path.push(root.id());
         let span = error.span.take().unwrap_or_else(|| root.span());

@@ -18,7 +18,8 @@ pub trait Codec: Encoder {
 
     fn rules(&self) -> &Rules;
 
-    /// Encodes payloads until one is unfit or `out` holds `enough` bytes, and says how many went in.
+    /// Encodes payloads until one fails or `out` has `enough` bytes. Returns how many were encoded,
+    /// and the error if one failed.
     fn encode_some(
         &self,
         frames: Frames<'_>,
@@ -26,8 +27,8 @@ pub trait Codec: Encoder {
         enough: usize,
     ) -> (usize, Option<EncodeError>);
 
-    /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
-    /// `input` is used up.
+    /// Decodes the next frames or the next fault from the front of `input`. `None` means that all
+    /// of `input` is consumed.
     fn decode<'a, 'input: 'a>(
         &self,
         decoder: &mut Decoder,
@@ -35,7 +36,8 @@ pub trait Codec: Encoder {
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>>;
 
-    /// Ends the input. An unfinished frame is passed on, bare, if `flush` is set.
+    /// Ends the input. If `flush` is set, an unfinished frame is returned as a payload without
+    /// framing.
     fn finish<'a>(
         &self,
         decoder: &mut Decoder,

@@ -1,5 +1,5 @@
-//! Cuts a stream into batches of frames. Whole frames stay where they were read; only a frame that
-//! straddles reads is copied.
+//! Splits a stream into batches of frames. Whole frames stay in the read buffer; only a frame that
+//! spans reads is copied.
 
 use std::mem;
 
@@ -17,10 +17,10 @@ pub struct Fault {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum FaultKind {
-    /// Cutting may go on: it resumes after this frame.
+    /// Decoding can resume after this frame.
     #[error("the frame is longer than max_frame")]
     Oversize,
-    /// Nothing after this can be cut.
+    /// Nothing after this can be decoded.
     #[error("{0}")]
     Corrupt(&'static str),
     #[error("the input ended inside a frame")]
@@ -29,12 +29,12 @@ pub enum FaultKind {
     TimedOut,
 }
 
-/// Room for the result of a cut. Its memory comes from the buffer pool.
+/// Storage for decoded frames. Its memory comes from the buffer pool.
 pub struct Batch {
     spans: Vec<Span>,
     /// A frame that was put together from several reads.
     joined: Vec<u8>,
-    /// The most frames to cut at a time.
+    /// The most frames to decode at a time.
     pub limit: usize,
 }
 
@@ -58,14 +58,14 @@ impl Drop for Batch {
     }
 }
 
-/// One stream's place in its framing.
+/// The decoding state of one stream.
 #[derive(Default)]
 pub struct Decoder {
     /// The stream offset of the next byte.
     offset: u64,
-    /// The unfinished frame. Of one that is being skipped, only its edges.
+    /// The unfinished frame. For a frame that is being skipped, only its first and last bytes.
     held: Vec<u8>,
-    /// How much of the unfinished frame has come. Zero between frames.
+    /// How many bytes of the unfinished frame have been received. Zero between frames.
     received: u64,
     state: State,
     skipping: bool,
@@ -74,8 +74,8 @@ pub struct Decoder {
 #[derive(Clone, Copy)]
 enum State {
     Scanning(Nesting),
-    /// The frame's length is known, and so many bytes are still to come. The lengths of header and
-    /// trailer are bounded by the options.
+    /// The frame's length is known, and `missing` bytes are still to come. The lengths of header
+    /// and trailer are bounded by the options.
     Filling {
         missing: u64,
         header: u32,
@@ -96,8 +96,8 @@ impl Decoder {
         Self { offset, ..Self::default() }
     }
 
-    /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
-    /// `input` is used up.
+    /// Decodes the next frames or the next fault from the front of `input`. `None` means that all
+    /// of `input` is consumed.
     pub(super) fn decode<'a, 'input: 'a, F: Framing>(
         &mut self,
         framing: &F,
@@ -130,8 +130,8 @@ impl Decoder {
         None
     }
 
-    /// The fast path: lists whole frames up to the first bad one, and holds an unfinished tail.
-    /// Says whether all the listed frames may be written as they came.
+    /// The fast path: lists whole frames up to the first bad one, and buffers an unfinished tail.
+    /// Returns whether all the listed frames may be written unchanged.
     fn decode_in_place<F: Framing>(
         &mut self,
         framing: &F,
@@ -163,7 +163,7 @@ impl Decoder {
                     verbatim &= framing.is_verbatim(extent);
                     rest = after;
                 }
-                // Holding the tail now saves scanning it again.
+                // Buffering the tail now avoids scanning it again.
                 Scan::More(at_least) if at_least <= max_frame => {
                     self.state = State::Scanning(nesting);
                     self.hold(mem::take(&mut rest));
@@ -249,7 +249,8 @@ impl Decoder {
         }
     }
 
-    /// Ends the input. An unfinished frame is passed on, bare, if `flush` is set.
+    /// Ends the input. If `flush` is set, an unfinished frame is returned as a payload without
+    /// framing.
     pub(super) fn finish<'a, F: Framing>(
         &mut self,
         framing: &F,
@@ -276,7 +277,7 @@ impl Decoder {
         Some(fault)
     }
 
-    /// Leaves the current frame, and returns its bytes unless it was being skipped.
+    /// Resets to between frames, and returns the current frame's bytes unless it was being skipped.
     pub fn take_held(&mut self) -> Option<Vec<u8>> {
         let Self { held, skipping, .. } = mem::replace(self, Self::at(self.offset));
         if skipping || held.is_empty() {

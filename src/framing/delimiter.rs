@@ -14,11 +14,11 @@ use crate::values::{ByteString, List};
 const MAX_DELIMITERS: usize = 16;
 
 framer_options! {
-    /// Cuts a frame at each delimiter.
+    /// Splits the stream into frames at each delimiter.
     pub struct Delimiter {
-        /// The byte strings that end a frame: up to 16, of up to 64 bytes each. The first to
-        /// complete cuts, and of those that end together, the longest. The first in the list is
-        /// written.
+        /// The byte strings that end a frame: up to 16, of up to 64 bytes each. A frame ends at the
+        /// first delimiter that is complete; if several end at the same byte, the longest is used.
+        /// The first in the list is the one written.
         pub delimiters: List<ByteString>,
         /// A marker that opens every frame, as in STX…ETX. Between frames, CR and LF are dropped,
         /// and any other byte is corrupt.
@@ -52,7 +52,8 @@ struct Delimited {
     start: Vec<u8>,
     written: Vec<u8>,
     longest_first: Vec<Vec<u8>>,
-    /// The distinct bytes that delimiters end in. Searching for ends finds the first to complete.
+    /// The distinct last bytes of the delimiters. Searching for these finds the delimiter that
+    /// completes first.
     last_bytes: Vec<u8>,
     is_last_byte: [bool; 256],
     /// Whether a delimiter other than the one intended can end inside the one that is written.
@@ -85,7 +86,7 @@ impl Delimited {
         }
     }
 
-    /// Where the first delimiter lies that begins at or after `floor` and ends in the fresh bytes.
+    /// Finds the first delimiter that begins at or after `floor` and ends in the fresh bytes.
     #[inline(always)]
     fn find_delimiter(&self, seen: Seen<'_>, floor: usize) -> Option<Range<usize>> {
         let mut searched = floor.saturating_sub(seen.earlier.len());
@@ -100,7 +101,8 @@ impl Delimited {
         }
     }
 
-    /// How much of what follows the start marker cannot turn out to be part of a delimiter.
+    /// How many bytes after the start marker are certainly payload, and not the start of a
+    /// delimiter.
     fn min_payload_len(&self, seen: Seen<'_>) -> usize {
         let body = seen.len().saturating_sub(self.start.len());
         let begun = self.longest_first.iter().filter_map(|delimiter| {

@@ -10,7 +10,7 @@ use crate::engine::EncodeError;
 use crate::values::Size;
 
 framer_options! {
-    /// Cuts frames that all have the same length.
+    /// Splits the stream into frames that all have the same length.
     pub struct FixedLength {
         /// The length of every frame.
         pub length: Size,

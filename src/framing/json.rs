@@ -10,8 +10,8 @@ use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
 use crate::engine::EncodeError;
 
 framer_options! {
-    /// Cuts one top-level JSON object or array a frame, without validating it. White space between
-    /// values is dropped, and a newline is written after each.
+    /// Makes a frame of each top-level JSON object or array, without validating it. White space
+    /// between values is dropped, and a newline is written after each.
     pub struct Json {}
 }
 
@@ -52,7 +52,8 @@ impl Framing for Values {
         matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
     }
 
-    /// A value that came with the newline that it would be given needs no second scan.
+    /// A value that arrived with its trailing newline can be written as it is, without a second
+    /// scan.
     fn is_verbatim(&self, extent: Extent) -> bool {
         extent.trailer == 1
     }
@@ -75,8 +76,8 @@ fn find_close(bytes: &[u8], brackets: [u8; 2], nesting: &mut Nesting) -> Option<
     Some(blocks.len() * BLOCK + track_nesting(tail, masks, brackets, nesting)?)
 }
 
-/// Carries `nesting` through one block. Quotes are many, so they are handled all at once; only
-/// brackets and backslashes are visited.
+/// Updates `nesting` over one block. Quotes are frequent, so they are handled with bit masks; only
+/// brackets and backslashes are visited one by one.
 #[inline(always)]
 fn track_nesting(
     part: &[u8],
@@ -96,7 +97,7 @@ fn track_nesting(
             (b'\\', true) => {
                 let next = bit << 1;
                 marks &= !next;
-                // An escaped quote was taken for a real one, which inverted all that follows.
+                // An escaped quote was counted as a real one, so invert `in_string` from there on.
                 in_string ^= (quotes & next).wrapping_neg();
                 nesting.escaped = index + 1 == part.len();
             }

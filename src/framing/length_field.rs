@@ -10,7 +10,8 @@ use crate::engine::EncodeError;
 use crate::values::choice;
 
 framer_options! {
-    /// Cuts frames by a length in their header, as Netty's LengthFieldBasedFrameDecoder does.
+    /// Splits the stream into frames by a length in their header, as Netty's
+    /// LengthFieldBasedFrameDecoder does.
     pub struct LengthField {
         /// How many bytes come before the length field.
         #[serde(default)]
@@ -26,8 +27,8 @@ framer_options! {
         #[serde(default)]
         pub adjustment: i32,
         /// How many bytes at the start of a frame are not payload. By default `width` if `offset`
-        /// is 0, and otherwise 0. Payloads can be framed anew only if it is 0 or removes just the
-        /// length field.
+        /// is 0, and otherwise 0. The framer can encode payloads only if it is 0 or removes just
+        /// the length field.
         pub strip: Option<u16>,
     }
 }
@@ -91,7 +92,7 @@ impl Layout {
     fn read_length(&self, seen: Seen<'_>) -> Option<u64> {
         let unused_bits = 64 - 8 * self.field.len();
         let in_fresh = self.field.start.checked_sub(seen.earlier.len());
-        // One load serves every width, except at the edge of a read.
+        // One 8-byte load covers every width, except at the edge of a read.
         let word = match in_fresh.and_then(|index| seen.fresh.get(index..)?.first_chunk()) {
             Some(word) => *word,
             None if seen.len() < self.field.end => return None,

@@ -12,7 +12,7 @@ use crate::engine::{EncodeError, Span};
 use crate::values::choice;
 
 framer_options! {
-    /// Cuts a frame at each LF or CRLF.
+    /// Splits the stream into frames at each LF or CRLF.
     pub struct Line {
         /// The line ending that is written: `lf` or `crlf`. Both are read.
         #[serde(default)]
@@ -56,7 +56,7 @@ impl Framing for Lines {
         Scan::Frame(Extent { header: 0, payload: (lf - cr) as u64, trailer: cr + 1 })
     }
 
-    /// Faster than `scan` for short lines, since no search waits for the one before it.
+    /// Faster than `scan` for short lines, since it finds all the line ends of a chunk in one pass.
     #[inline(always)]
     fn list(&self, data: &[u8], max_frame: usize, limit: usize, spans: &mut Vec<Span>) -> usize {
         if !HAS_VECTORS || data.len() < CHUNK {

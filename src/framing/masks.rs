@@ -30,8 +30,8 @@ pub fn mask<const N: usize>(block: &[u8; BLOCK], needles: [u8; N]) -> u64 {
 /// How many bytes [`positions`] searches at once.
 pub const CHUNK: usize = 32 * BLOCK;
 
-/// Where `needle` is in the whole blocks of `stretch`. A block's first match is noted with no branch,
-/// since whether it has one cannot be predicted.
+/// The positions of `needle` in the whole blocks of `chunk`. A block's first match is recorded
+/// without a branch, since the CPU cannot predict whether there is one.
 #[inline(always)]
 pub fn positions<'a>(needle: u8, chunk: &[u8], found: &'a mut [u16; CHUNK]) -> &'a [u16] {
     let mut count = 0;

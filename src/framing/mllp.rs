@@ -13,7 +13,7 @@ const START_BLOCK: u8 = 0x0b;
 const END_BLOCK: [u8; 2] = [0x1c, b'\r'];
 
 framer_options! {
-    /// Cuts HL7's MLLP blocks: the byte 0b, the message, and the bytes 1c 0d.
+    /// Splits the stream into HL7's MLLP blocks: the byte 0b, the message, and the bytes 1c 0d.
     pub struct Mllp {}
 }
 

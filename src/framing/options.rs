@@ -11,7 +11,7 @@ use crate::values::{GIB, MIB, Size, Timeout, choice};
 const LARGEST_MAX_FRAME: usize = GIB;
 
 pub trait FramerOptions {
-    /// Each call makes a framer with an identity of its own: share the result to inherit it.
+    /// Each call creates a framer with a new `FramingId`. To inherit a framer, share the result.
     fn build(&self) -> Result<Arc<dyn Codec>, String>;
 }
 
@@ -57,11 +57,12 @@ macro_rules! framer_options {
             /// The longest payload that is read or written. At most 1GiB.
             #[serde(default = "super::options::default_max_frame")]
             pub max_frame: $crate::values::Size,
-            /// What a longer frame does: `close` the connection, or `skip` to resume after it.
+            /// What to do with a longer frame: `close` the connection, or `skip` the frame and
+            /// resume after it.
             #[serde(default)]
             pub on_oversize: super::options::OnOversize,
-            /// Closes a connection that makes no progress inside a frame for this long. Time spent
-            /// paused does not count.
+            /// Closes a connection that sends nothing for this long in the middle of a frame. Time
+            /// spent paused does not count.
             #[serde(default = "super::options::default_frame_timeout")]
             pub frame_timeout: $crate::values::Timeout,
         }

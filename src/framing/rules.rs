@@ -1,4 +1,4 @@
-//! What holds for every framer, whatever its framing.
+//! The settings that every framer has.
 
 use std::time::Duration;
 

@@ -12,17 +12,17 @@ pub trait Framing: Send + Sync + 'static {
     const SPLITS_DATAGRAMS: bool = false;
     const IS_LINE: bool = false;
 
-    /// Looks for the end of the frame that `seen` begins. The cost must follow `seen.fresh`, not
-    /// `seen.earlier`, and the answer must not depend on where the two meet. Once the extent of a
-    /// frame is known, it is not scanned again.
+    /// Looks for the end of the frame that `seen` begins. The cost must be proportional to
+    /// `seen.fresh`, not `seen.earlier`, and the result must not depend on where the input was
+    /// split between them. Once the extent of a frame is known, it is not scanned again.
     fn scan(&self, seen: Seen<'_>, nesting: &mut Nesting) -> Scan;
 
-    /// Appends one frame that would be read back as exactly `payload`, and says where in `out` the
-    /// payload lies. On an error `out` is unchanged.
+    /// Appends one frame that would be read back as exactly `payload`, and returns the payload's
+    /// range in `out`. On an error `out` is unchanged.
     fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError>;
 
-    /// A shortcut past `scan`: lists whole frames from the front of `data`, as many as it likes
-    /// within the limits, and says where the last one ends.
+    /// An optional fast path that replaces `scan`: lists any number of whole frames from the front
+    /// of `data`, within the limits, and returns where the last one ends.
     fn list(
         &self,
         _data: &[u8],
@@ -43,7 +43,7 @@ pub trait Framing: Send + Sync + 'static {
         true
     }
 
-    /// The length of the marker that opens a frame, which a flushed partial frame loses.
+    /// The length of the marker that opens a frame. It is removed from a flushed partial frame.
     fn start_len(&self) -> usize {
         0
     }
@@ -56,7 +56,7 @@ pub trait Framing: Send + Sync + 'static {
 /// The input from the first byte of a frame on. Positions count through both parts.
 #[derive(Clone, Copy)]
 pub struct Seen<'a> {
-    /// Scanned before. Of a frame that is being skipped, only the first and last [`EDGE`] bytes.
+    /// Already scanned. For a frame that is being skipped, only the first and last [`EDGE`] bytes.
     pub earlier: &'a [u8],
     /// Not scanned yet. It may run on into later frames.
     pub fresh: &'a [u8],
@@ -91,7 +91,7 @@ impl<'a> Seen<'a> {
 pub enum Scan {
     /// The frame's extent is known, though its bytes may not all be here.
     Frame(Extent),
-    /// The end is not in sight. The payload has at least this many bytes.
+    /// The frame's end is not known yet. The payload has at least this many bytes.
     More(usize),
     Corrupt(&'static str),
 }
@@ -100,7 +100,7 @@ pub enum Scan {
 #[derive(Clone, Copy)]
 pub struct Extent {
     pub header: usize,
-    /// As a peer may have declared it, so possibly absurd.
+    /// May be a length that the peer declared, so it can be arbitrarily large.
     pub payload: u64,
     pub trailer: usize,
 }
@@ -112,7 +112,8 @@ impl Extent {
     }
 }
 
-/// Where a scan stopped inside a bracketed frame: the one thing that a frame's edges do not tell.
+/// The scan state inside a bracketed frame. It is stored, because it cannot be recomputed from the
+/// first and last bytes of a frame that is being skipped.
 #[derive(Clone, Copy, Default)]
 pub struct Nesting {
     pub depth: u64,
@@ -121,7 +122,7 @@ pub struct Nesting {
     pub escaped: bool,
 }
 
-/// Appends a frame, and says where in `out` its payload lies.
+/// Appends a frame, and returns the range of its payload in `out`.
 #[inline]
 pub fn append(out: &mut Vec<u8>, header: &[u8], payload: &[u8], trailer: &[u8]) -> Range<usize> {
     out.reserve(header.len() + payload.len() + trailer.len());

@@ -10,12 +10,13 @@ use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
 use crate::engine::EncodeError;
 use crate::values::choice;
 
-/// Any count of so many digits fits 64 bits.
+/// Any count with this many digits fits in 64 bits.
 const MAX_DIGITS: usize = 19;
 const LINES: Lines = Lines(Ending::Lf);
 
 framer_options! {
-    /// Cuts syslog messages as in RFC 6587. Each may be octet-counted or end in a newline.
+    /// Splits the stream into syslog messages as in RFC 6587. Each may be octet-counted or end in a
+    /// newline.
     pub struct Syslog {
         /// The framing that is written: `octet_count` or `line`.
         #[serde(default)]

@@ -13,7 +13,8 @@ const LONGEST_PREFIX: usize = 5;
 const CONTINUES: u8 = 0x80;
 
 framer_options! {
-    /// Cuts frames by the varint length prefix of delimited Protocol Buffers, padded or not.
+    /// Splits the stream into frames by the varint length prefix of delimited Protocol Buffers,
+    /// padded or not.
     pub struct Varint {}
 }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer};
 
 use crate::values::{ByteString, GIB, Pattern, Size, choose, non_empty, size_within};
 
-/// What `balance = "hash"` hashes. A frame that lacks its key hashes whole.
+/// What `balance = "hash"` hashes. A frame that lacks the key is hashed whole.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Key {
     #[default]

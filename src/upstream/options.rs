@@ -28,7 +28,7 @@ pub struct UpstreamOptions {
     pub key: Key,
     /// What `balance = "hash"` does with the keys of a server that is down.
     pub unavailable: Unavailable,
-    /// Whether traffic leaves the backups once another server is up again.
+    /// Whether traffic leaves the backups once a primary server is up again.
     pub failback: Failback,
     /// What happens to the connections of a server that is ejected.
     pub on_down: OnDown,
@@ -38,7 +38,7 @@ pub struct UpstreamOptions {
     pub health: Option<HealthOptions>,
     /// How often host names are resolved again.
     pub dns_refresh: Period,
-    /// With `per = "frame"`, the bytes that may wait for each server, across all workers.
+    /// With `per = "frame"`, the limit on bytes queued for each server, summed over all workers.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub queue: Size,
     /// Packs `line` frames into UDP datagrams of up to this size.
@@ -54,7 +54,7 @@ pub struct UpstreamOptions {
     pub socket: SocketOptions,
 }
 
-/// With a server added, this is what a bare address in `to` gets.
+/// A bare address in `to` gets these defaults, with itself as the only server.
 impl Default for UpstreamOptions {
     fn default() -> Self {
         Self {
@@ -88,7 +88,8 @@ impl UpstreamOptions {
         self.servers.first().is_some_and(|server| server.address.is_datagram())
     }
 
-    /// The size of the largest datagram, which a payload of `length` must fit. `None` for streams.
+    /// Checks that a payload of `length` fits a datagram, and returns the datagram size limit.
+    /// `None` for streams.
     #[inline]
     pub(super) fn datagram_for(&self, length: usize) -> Result<Option<usize>, EncodeError> {
         match self.is_datagram().then(|| self.max_datagram.map_or(MAX_DATAGRAM, |size| size.0)) {
@@ -144,10 +145,10 @@ choice! {
 choice! {
     #[derive(Default)]
     pub enum Failback {
-        /// At once.
+        /// Traffic returns as soon as a primary server is up.
         #[default]
         Auto = "auto",
-        /// Not until a reload.
+        /// Traffic stays on the backups until a reload.
         Manual = "manual",
     }
 }
@@ -155,10 +156,10 @@ choice! {
 choice! {
     #[derive(Default)]
     pub enum OnDown {
-        /// They stay open.
+        /// The connections stay open.
         #[default]
         Keep = "keep",
-        /// They are closed, and so are a backup's on failing back.
+        /// The connections are closed. A backup's connections are closed on failback too.
         Close = "close",
     }
 }
@@ -189,7 +190,7 @@ pub struct HealthOptions {
     /// Bytes to send once connected.
     #[serde(deserialize_with = "non_empty::<ByteString, _, _, _>")]
     pub send: Option<ByteString>,
-    /// Bytes that the reply must hold.
+    /// Bytes that the reply must contain.
     #[serde(deserialize_with = "non_empty::<ByteString, _, _, _>")]
     pub expect: Option<ByteString>,
 }
@@ -221,7 +222,8 @@ impl ServerOptions {
         Ok(Self { address, name: None, weight: 1, backup: false, expand: false, written })
     }
 
-    /// What hashing, logs and metrics know the server by: its name, else its address as written.
+    /// The server's identity in hashing, logs and metrics: its name, or else its address as
+    /// written.
     pub fn identity(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.written)
     }
@@ -235,15 +237,15 @@ struct ServerTable {
     #[serde(deserialize_with = "plain_server")]
     #[schemars(with = "Address")]
     address: ServerOptions,
-    /// The server's identity in hashing, logs and metrics. Unset, that is its address as written.
+    /// The server's identity in hashing, logs and metrics. If unset, it is the address as written.
     name: Option<String>,
-    /// The server's share, against the other weights.
+    /// The server's share of the traffic, relative to the other weights.
     #[serde(default = "one", deserialize_with = "within::<1, 1000, _, _>")]
     weight: u32,
-    /// Serves only once every other server is ejected.
+    /// The server gets traffic only when all servers that are not backups are ejected.
     #[serde(default)]
     backup: bool,
-    /// Makes a server of each address that the host name resolves to.
+    /// Treats each address that the host name resolves to as a separate server.
     #[serde(default)]
     expand: bool,
 }

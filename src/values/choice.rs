@@ -1,4 +1,4 @@
-//! Words from a fixed set, and suggestions for the ones that miss it.
+//! Words from a fixed set, and suggestions for misspelt ones.
 
 /// Longer lists of valid names are left out of messages.
 const MAX_LISTED: usize = 24;
@@ -69,7 +69,7 @@ pub fn choose<'a, T>(
 }
 
 /// The name that `word` was most likely meant to be: one a few edits away, or else one that
-/// holds it or is held in it, as `logging` holds `log`.
+/// contains it or is contained in it, as `logging` contains `log`.
 pub fn nearest<'a>(word: &str, names: &[&'a str]) -> Option<&'a str> {
     /// Bounds the cost of comparing, which is quadratic.
     const LONGEST: usize = 128;

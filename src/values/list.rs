@@ -1,4 +1,4 @@
-//! Lists, for which one value serves.
+//! Lists, which may also be written as a single value.
 
 use std::borrow::Cow;
 use std::fmt;

@@ -21,14 +21,14 @@ const KEEPALIVE_SECONDS: std::ops::RangeInclusive<u64> = 1..=32_767;
 pub struct SocketOptions {
     /// Sends small writes at once (`TCP_NODELAY`).
     pub nodelay: bool,
-    /// How long a TCP connection is silent before the kernel probes its peer.
+    /// How long a TCP connection is idle before the kernel probes its peer.
     #[serde(deserialize_with = "keepalive")]
     pub keepalive: Timeout,
-    /// The kernel's receive buffer (`SO_RCVBUF`). Unset, the kernel chooses, except that a UDP
+    /// The kernel's receive buffer (`SO_RCVBUF`). If unset, the kernel chooses, except that a UDP
     /// listener asks for 4MiB.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub recv_buffer: Option<Size>,
-    /// The kernel's send buffer (`SO_SNDBUF`). Unset, the kernel tunes it.
+    /// The kernel's send buffer (`SO_SNDBUF`). If unset, the kernel tunes it.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub send_buffer: Option<Size>,
     /// A paused sender resumes once the bytes that wait to be written fall to this.
@@ -42,7 +42,7 @@ pub struct SocketOptions {
     pub backlog: u32,
     /// Listeners only: lets other processes bind the same port (`SO_REUSEPORT`).
     pub reuse_port: bool,
-    /// Listeners only: keeps IPv4 clients off a wildcard IPv6 socket (`IPV6_V6ONLY`).
+    /// Listeners only: a wildcard IPv6 socket accepts no IPv4 clients (`IPV6_V6ONLY`).
     pub v6_only: bool,
     /// Listeners only: the permissions of a Unix socket's file, such as "0660".
     pub mode: Option<FileMode>,

@@ -1,4 +1,4 @@
-//! The decisions that each framer makes where its protocol leaves room.
+//! What each framer does in the cases that its protocol leaves open.
 
 use super::*;
 

@@ -19,7 +19,7 @@ const VARIABLE_LENGTH: [&str; 10] = [
     "mllp on_oversize = 'close'",
 ];
 
-/// A payload that every framer can carry, if it has at least two bytes.
+/// A payload that every framer can encode, if it has at least two bytes.
 fn payload(len: usize) -> Vec<u8> {
     (0..len)
         .map(|at| {
@@ -149,7 +149,7 @@ fn absurd_options_are_refused() {
     }
 }
 
-/// The processor time that it takes to cut these frames from one byte at a time.
+/// The CPU time taken to decode these frames, fed one byte at a time.
 fn cost_of_trickling(codec: &dyn Codec, frames: usize, length: usize) -> Option<Duration> {
     let cpu_time = || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().unwrap());
     let wire = encode(codec, &payload(length))?.repeat(frames);
@@ -164,7 +164,8 @@ fn cost_of_trickling(codec: &dyn Codec, frames: usize, length: usize) -> Option<
     Some(cpu_time() - start)
 }
 
-/// Scanning or copying the frame so far for each byte would do 200 times the work for the long one.
+/// If each byte caused a rescan or a copy of the frame so far, the long frame would cost 200 times
+/// as much.
 #[test]
 fn a_long_frame_that_trickles_in_costs_no_more_than_many_short_ones() {
     for text in VARIABLE_LENGTH {

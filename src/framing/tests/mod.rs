@@ -56,7 +56,7 @@ fn encode(codec: &dyn Codec, payload: &[u8]) -> Option<Vec<u8>> {
     Some(out[span.wire()].to_vec())
 }
 
-/// All that comes of a stream.
+/// The result of decoding a stream.
 #[derive(Debug, Default, PartialEq)]
 struct Outcome {
     payloads: Vec<Vec<u8>>,
@@ -67,7 +67,7 @@ struct Outcome {
 }
 
 impl Outcome {
-    /// Says whether the stream goes on.
+    /// Returns whether decoding continues.
     fn record(&mut self, codec: &dyn Codec, decoded: Result<Frames<'_>, Fault>) -> bool {
         match decoded {
             Ok(frames) => {
@@ -105,8 +105,8 @@ fn decode<'a>(codec: &dyn Codec, reads: impl IntoIterator<Item = &'a [u8]>) -> O
     outcome
 }
 
-/// Decodes `input` whole, bytewise, and cut in two at every offset, or for a long one, at every
-/// offset near its ends. All must agree.
+/// Decodes `input` whole, byte by byte, and split in two at every offset (for a long input, only
+/// near its ends). All results must agree.
 #[track_caller]
 fn decode_every_way(codec: &dyn Codec, input: &[u8]) -> Outcome {
     let whole = decode(codec, [input]);

@@ -29,8 +29,8 @@ fn random_bytes(rng: &mut Rng, alphabet: &[u8], longest: usize) -> Vec<u8> {
     (0..rng.usize(..=longest)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect()
 }
 
-/// Noise, or a run that is long enough to be skipped by its edges. Some are in brackets, and some
-/// hold their own length.
+/// Random bytes, or a run so long that only its ends are kept when it is skipped. Some are in
+/// brackets, and some contain their own length.
 fn random_payload(rng: &mut Rng, alphabet: &[u8]) -> Vec<u8> {
     let mut body = random_bytes(rng, alphabet, 6);
     if rng.u8(..4) == 0 {

@@ -1,4 +1,4 @@
-//! Inputs with the frames that Netty 4.1.48 cuts from them.
+//! Inputs with the frames that Netty 4.1.48 decodes from them.
 
 use serde::Deserialize;
 

@@ -29,10 +29,11 @@ pub const KIND: Kind = Kind::with_reader::<IpFilter>(
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct IpFilter {
-    /// Admits these clients and no others, so none of a Unix socket.
+    /// Admits only these clients. Clients of a Unix socket are then refused, since they have no IP
+    /// address.
     #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
     pub allow: Option<List<Cidr>>,
-    /// Refuses these clients, even if `allow` has them.
+    /// Refuses these clients, even if they match `allow`.
     pub deny: Option<List<Cidr>>,
 }
 

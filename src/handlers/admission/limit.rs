@@ -26,22 +26,22 @@ pub const KIND: Kind = Kind::with_reader::<Limit>(
 )
 .places(&[Place::Listener, Place::Accept]);
 
-/// Enough that two loops seldom want the same lock, which is held for one look-up.
+/// Enough shards that two loops seldom contend for a lock, which is held for one lookup.
 const SHARDS: usize = 32;
 const NANOS_PER_SECOND: u64 = 1_000_000_000;
 
 /// Refuses connections or UDP sessions past a limit, counted across all workers.
 ///
-/// After `proxy_protocol` it sees the real client. The counts outlive a reload; on a route, for as
-/// long as its matchers stay the same.
+/// After `proxy_protocol` it sees the real client. The counts are kept across a reload. On a route,
+/// they are kept as long as the route's matchers stay the same.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limit {
     /// The most open connections from one IP address. Peers of a Unix socket are not counted.
     #[serde(deserialize_with = "within::<1, { u32::MAX }, _, _>")]
     pub per_ip: Option<u32>,
-    /// The most new connections a second, from all clients together. One second's worth may come
-    /// at once.
+    /// The most new connections a second, from all clients together. A burst of one second's worth
+    /// is allowed.
     #[serde(deserialize_with = "within::<1, 1_000_000_000, _, _>")]
     pub rate: Option<u32>,
 }
@@ -67,7 +67,7 @@ impl Gate for Limiter {
     type Permit = Permit;
 
     fn admit(&self, client: Option<IpAddr>, now: Instant) -> Result<Option<Permit>, Refusal> {
-        // In this order, a client that is past its own limit uses up none of the others' rate.
+        // Check `per_ip` first, so that a client that it refuses does not use up the shared rate.
         let counted = client.zip(self.limit.per_ip);
         let permit = counted.map(|(client, most)| self.usage.open(client, most)).transpose()?;
         self.limit.rate.map(|rate| self.usage.take_token(rate, now)).transpose()?;
@@ -75,7 +75,7 @@ impl Gate for Limiter {
     }
 }
 
-/// What has been counted, apart from the limits, which a reload may change.
+/// The counts. They are separate from the limits, so that they survive a reload that changes those.
 struct Usage {
     open: [Mutex<HashMap<IpAddr, u32>>; SHARDS],
     sharding: RandomState,

@@ -1,4 +1,4 @@
-//! Handlers that decide whether a client gets in, and who it is.
+//! Handlers that admit or refuse a client, and establish its address.
 
 pub mod ip_filter;
 pub mod limit;

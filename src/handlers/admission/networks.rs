@@ -1,4 +1,4 @@
-//! Finds the networks that hold an address, at a cost that does not grow with their number.
+//! Finds the networks that contain an address, at a cost that does not grow with their number.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -23,7 +23,7 @@ impl<T: Default> Networks<T> {
         self.values.entry(network).or_default()
     }
 
-    /// The values of the networks that hold `ip`. A peer without an address is in none.
+    /// The values of the networks that contain `ip`. A peer without an address is in none.
     pub fn containing(&self, ip: Option<IpAddr>) -> impl Iterator<Item = &T> {
         self.lengths.iter().filter_map(move |&length| {
             self.values.get(&IpNet::new(ip?.to_canonical(), length).ok()?.trunc())

@@ -1,4 +1,4 @@
-//! Turning clients away.
+//! Refusing clients.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub fn refuse(ctx: &mut Context<'_>, refusal: Refusal) {
 
 fn report(counters: &Counters, listener: &str, peer: Peer, reason: Refusal) {
     counters.add(reason, 1);
-    // Each arm is a place of its own to the log's rate limit, so one flood cannot hide the others.
+    // The log's rate limit is per call site, so a flood of one reason cannot hide the others.
     macro_rules! warn {
         ($why:literal) => {
             tracing::warn!(%listener, %peer, %reason, concat!("client refused: ", $why))
@@ -33,7 +33,7 @@ fn report(counters: &Counters, listener: &str, peer: Peer, reason: Refusal) {
     }
 }
 
-/// Decides on a client before any of its bytes is read.
+/// Admits or refuses a client before any of its bytes are read.
 pub trait Gate: Send + Sync + 'static {
     /// Kept for as long as the client's socket is open.
     type Permit: Send + 'static;

@@ -23,10 +23,10 @@ pub const KIND: Kind = Kind::with_reader::<Idle>(
 
 /// Closes a silent connection, or sends it heartbeats.
 ///
-/// Time spent paused by a slow peer does not count as silence, whichever side is the slow one. No
-/// heartbeat is sent while earlier output still waits for the peer, and none counts as progress for
-/// `session_timeout` or `half_close_timeout`. Without a framer, a heartbeat
-/// can land inside a message whose sender stops for that long.
+/// Time during which either side is paused by backpressure does not count as silence. No heartbeat
+/// is sent while earlier output is still queued for the peer. Heartbeats do not count as progress
+/// for `session_timeout` or `half_close_timeout`. Without a framer, a heartbeat can be inserted in
+/// the middle of a message if its sender pauses for that long.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Idle {
@@ -34,9 +34,11 @@ pub struct Idle {
     pub read: Timeout,
     /// Sends `heartbeat` whenever nothing was written for this long.
     pub write: Timeout,
-    /// Closes the connection once nothing was read or written for this long, heartbeats aside.
+    /// Closes the connection once nothing was read or written for this long. Heartbeats do not
+    /// count.
     pub all: Timeout,
-    /// What `write` sends: as a frame after a framer or on UDP, and otherwise as it is.
+    /// The bytes that `write` sends. After a framer or on UDP they are sent as a frame, and
+    /// otherwise unchanged.
     pub heartbeat: Option<ByteString>,
 }
 
@@ -79,15 +81,16 @@ impl Spec for Idle {
     }
 }
 
-/// Traffic never touches the timer. When that fires, it compares the channel's stamps and rearms.
+/// Traffic never resets the timer. When it fires, this checks the channel's timestamps and sets it
+/// again.
 struct IdleTimer {
     options: Arc<Idle>,
-    /// From `Active` on.
+    /// Set when the channel becomes active.
     timestamps: Option<Timestamps>,
 }
 
 struct Timestamps {
-    /// The silence before this is not the peer's doing.
+    /// When backpressure last applied. Silence before this does not count against the peer.
     last_paused: Instant,
     /// When a heartbeat was last due.
     last_heartbeat: Instant,
@@ -146,7 +149,7 @@ impl Inbound for IdleTimer {
                 *timestamps = Some(Timestamps { last_paused: now, last_heartbeat: now });
                 self.check_deadlines(ctx);
             }
-            // This is when the partner is paused or resumed on this channel's account.
+            // A writability change here pauses or resumes the partner channel.
             (Event::WritabilityChanged, Some(timestamps)) => timestamps.last_paused = now,
             _ => {}
         }

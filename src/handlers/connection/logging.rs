@@ -106,7 +106,7 @@ impl Logger {
         for bytes in message.parts() {
             let excerpt = Excerpt { bytes, style, max_bytes: max_bytes.0 };
             let payload = (style != Payload::None).then(|| tracing::field::display(excerpt));
-            // The payload comes last, so that nothing in it can pass for another field.
+            // The payload comes last, so that its content cannot be mistaken for another field.
             at_level!(event, level, %on, id, %peer, bytes = bytes.len(), payload, "{what}");
         }
     }

@@ -23,8 +23,8 @@ const MAX_RATE: usize = GIB.saturating_mul(1024);
 
 /// Slows each connection to a number of bytes a second.
 ///
-/// It limits the bytes at the socket, framing included, wherever it stands in the pipeline. A burst
-/// is at most a tenth of a second's worth. It works on streams only.
+/// It limits the bytes at the socket, framing included, whatever its position in the pipeline. A
+/// burst is at most a tenth of a second's worth. It works on streams only.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Throttle {

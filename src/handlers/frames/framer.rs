@@ -32,11 +32,11 @@ fn read<T: FramerOptions + DeserializeOwned>(
 ) -> Option<Arc<dyn Spec>> {
     let built = reader.options::<T>(node)?.build();
     match built {
-        // With an option missing for its errors, this is not the framing that was meant.
+        // An option with an error was replaced by its default, so this is not the intended framing.
         _ if reader.report.is_faulty(node) => None,
         Ok(codec) => Some(Arc::new(Framer { codec })),
         Err(message) => {
-            // A message names the option at fault first.
+            // Each message names the option at fault first, in backticks.
             let option = message.split('`').nth(1).unwrap_or_default();
             reader.report.error(node.span_of(option), message);
             None

@@ -21,9 +21,10 @@ pub const KIND: Kind = Kind::new::<Insert>(
     r#"["line", { type = "insert", text = "{client_ip} ", at = "start" }, "echo"]"#,
 );
 
-/// A batch is passed on once it has this many bytes, so a long text cannot blow up the memory used.
+/// A batch is passed on once it has this many bytes, to bound the memory that a long text uses.
 const BATCH_BYTES: usize = 64 << 10;
-/// The most that one read may grow by, were each of its bytes a frame. A pause only stops the next read.
+/// The most that one read may grow by, if each of its bytes were a frame. Reads are capped to this,
+/// because a pause only stops the next read.
 const MAX_GROWTH_PER_READ: usize = 2 << 20;
 
 /// Adds text to each of the client's frames.

@@ -12,19 +12,20 @@ use crate::stats::CloseReason;
 
 pub struct StreamReader {
     codec: Arc<dyn Codec>,
-    /// The stream offset of the next byte, while there is no `work`.
+    /// The stream offset of the next byte, while there is no `state`.
     offset: u64,
-    /// Lent by the thread while input is held, so that an idle connection pays for a pointer only.
+    /// Taken from the buffer pool only while input is buffered, so an idle connection costs one
+    /// pointer.
     state: Option<Box<ReadState>>,
 }
 
 #[derive(Default)]
 struct ReadState {
     decoder: Decoder,
-    /// Input that waits for a pipeline edit, which may hand it to another handler, or for room in
-    /// a queue. Uncut, it takes less memory than its frames would.
+    /// Input that waits for a pipeline edit, which may hand it to another handler, or for room in a
+    /// queue. It is kept undecoded, which takes less memory than its frames would.
     postponed: Vec<u8>,
-    /// How much of `postponed` has been cut since.
+    /// How much of `postponed` has been decoded so far.
     done: usize,
 }
 
@@ -38,7 +39,7 @@ impl Reusable for Box<ReadState> {
     }
 }
 
-/// Queued behind a pipeline edit, for a framer that the edit leaves in place.
+/// An event queued after a pipeline edit, so that a framer which the edit leaves in place resumes.
 struct EditDone;
 
 fn must_wait(ctx: &Context<'_>) -> bool {
@@ -50,7 +51,7 @@ impl StreamReader {
         Self { codec, offset: 0, state: None }
     }
 
-    /// Runs `job` on the stream's state, and then accounts for what that holds.
+    /// Runs `job` on the stream's state, and then reports the memory that the state holds.
     #[inline]
     fn with_state(
         &mut self,
@@ -105,7 +106,7 @@ impl ReadState {
         }
     }
 
-    /// Passes on the frames of `input` until `must_wait`, and returns what is left then.
+    /// Passes on the frames of `input` until `must_wait` is true, and returns the remaining input.
     #[inline]
     fn decode<'a>(
         &mut self,
@@ -162,7 +163,7 @@ impl Inbound for StreamReader {
         match event {
             _ if self.state.is_none() => {}
             Event::InputClosed => {
-                // A frame that a shutdown has cut off is torn, not the sender's last.
+                // A frame that a shutdown has interrupted is incomplete, so it must not be flushed.
                 let flush = self.codec.rules().flush_partial && !ctx.channel().is_input_cut_short();
                 self.with_state(ctx, |state, codec, ctx| state.finish(codec, ctx, flush));
                 ctx.fire(Event::ReadComplete);
@@ -170,7 +171,7 @@ impl Inbound for StreamReader {
             Event::Inactive(_) => {
                 self.with_state(ctx, |state, codec, ctx| state.finish(codec, ctx, false));
             }
-            // A later handler may end the wait on hearing this.
+            // A later handler may end the wait when it gets this event, so pass it on first.
             Event::User(_)
                 if self.state.as_ref().is_some_and(|state| !state.postponed.is_empty()) =>
             {
@@ -183,7 +184,7 @@ impl Inbound for StreamReader {
         ctx.fire(event);
     }
 
-    /// Reads never move the timer. It compares the time of the last one when it fires.
+    /// Reads never reset the timer. When it fires, this checks the time of the last read.
     fn timer(&mut self, ctx: &mut Context<'_>) {
         let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| self.state.is_some())
         else {

@@ -1,4 +1,4 @@
-//! Passes frames to the next handler, and accounts for those that go no further.
+//! Passes frames to the next handler, and counts and logs those that are dropped.
 
 use crate::engine::{Channel, Context, Frames, Message};
 use crate::framing::{Fault, FaultKind};

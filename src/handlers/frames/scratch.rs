@@ -1,4 +1,4 @@
-//! Room in which a handler builds a batch of frames, lent by the thread for one dispatch.
+//! Pooled buffers in which a handler builds a batch of frames during one dispatch.
 
 use crate::engine::{Span, buffer_pool};
 
@@ -8,7 +8,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// `job` finds it empty.
+    /// Runs `job` with empty buffers.
     pub fn with(job: impl FnOnce(&mut Self)) {
         let mut scratch = Self { data: buffer_pool::take(), spans: buffer_pool::take() };
         job(&mut scratch);

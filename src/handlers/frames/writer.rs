@@ -31,7 +31,7 @@ impl StreamWriter {
         }
     }
 
-    /// Writes the frames before the first that is unfit, and names that one.
+    /// Writes frames until one cannot be encoded. The error has that frame's index.
     fn write_encoded(
         &self,
         ctx: &mut OutboundContext<'_>,

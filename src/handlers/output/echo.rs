@@ -18,7 +18,7 @@ pub const KIND: Kind = Kind::new::<Echo>("echo", r#"["echo"]"#).last();
 
 /// Sends back what it receives (RFC 862).
 ///
-/// After a framer it sends back whole frames, each as it came.
+/// After a framer it sends back whole frames, with their original framing.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Echo {}

@@ -29,10 +29,11 @@ pub const KIND: Kind = Kind::with_reader::<Forward>(
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Forward {
-    /// An address if it holds a `:`, and otherwise the name of an upstream.
+    /// An address if it contains a `:`, and otherwise the name of an upstream.
     pub to: Target,
-    /// With `connection`, each client gets a connection of its own, and the replies. With `frame`,
-    /// whole frames are dealt over standing connections, and replies are dropped.
+    /// With `connection`, each client gets its own server connection, and receives the replies.
+    /// With `frame`, whole frames are balanced over persistent connections, and replies are
+    /// dropped.
     #[serde(default)]
     pub per: Per,
 }

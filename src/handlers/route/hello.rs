@@ -1,4 +1,4 @@
-//! Gathers a TLS ClientHello from its records, looking at each byte once.
+//! Reassembles a TLS ClientHello from its records, looking at each byte once.
 
 use std::collections::BTreeSet;
 
@@ -19,7 +19,7 @@ const LONGEST_HELLO: usize = 2 + 32 + (1 + 32) + (2 + 65_534) + (1 + 255) + (2 +
 
 pub enum Hello {
     Unfinished(Reassembler),
-    /// The stream does not start with a well-formed one.
+    /// The stream does not start with a well-formed ClientHello.
     Absent,
     Read(Offer),
 }
@@ -64,7 +64,7 @@ impl Hello {
 }
 
 impl Reassembler {
-    /// `None` asks for more input.
+    /// `None` means that more input is needed.
     fn advance(&mut self, input: &[u8]) -> Option<Hello> {
         loop {
             let rest = input.get(self.position..).filter(|rest| !rest.is_empty())?;
@@ -105,7 +105,8 @@ impl Reassembler {
 }
 
 impl Offer {
-    /// Only two extensions are looked into, so that no other can spoil a match.
+    /// Parses only the SNI and ALPN extensions, so that a malformed other one cannot prevent a
+    /// match.
     fn parse(body: &[u8]) -> Option<Self> {
         let mut rest = parse_tls_handshake_client_hello(body).ok()?.1.ext.unwrap_or_default();
         let (mut names, mut protocols) = (None, None);
@@ -120,7 +121,8 @@ impl Offer {
                 TlsExtensionType::ApplicationLayerProtocolNegotiation => protocols.replace(content),
                 _ => None,
             };
-            // A repeat is forbidden, and the server might go by the other one.
+            // TLS forbids a repeated extension, and the server might use a different copy than the
+            // route did.
             if earlier.is_some() {
                 return None;
             }

@@ -1,7 +1,7 @@
 //! Chooses a route from a client's address and first bytes, with no I/O.
 //!
-//! Each route is filed under its most telling matcher, so a client is compared only with the routes
-//! that are filed under its own name, protocols, first bytes and networks.
+//! Each route is indexed by its most selective matcher, so a client is compared only with the
+//! routes indexed under its own name, protocols, first bytes and networks.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -16,7 +16,7 @@ use crate::values::{ByteString, Cidr, Host, text_value};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ServerName {
     Exact(String),
-    /// Any one label, a dot, and this.
+    /// `*.` and this name: matches exactly one more label.
     Wildcard(String),
 }
 
@@ -45,7 +45,7 @@ impl fmt::Display for ServerName {
     }
 }
 
-/// What one route asks of a client. An empty list asks nothing.
+/// One route's matchers. An empty list matches every client.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Matchers<'a> {
     pub sni: &'a [ServerName],
@@ -71,14 +71,15 @@ pub struct Table {
     by_name: HashMap<Vec<u8>, RouteList>,
     by_parent: HashMap<Vec<u8>, RouteList>,
     by_protocol: HashMap<Vec<u8>, RouteList>,
-    /// All the routes of those three, for while the ClientHello is unfinished.
+    /// All the routes of the three indexes above, used while the ClientHello is unfinished.
     by_hello: RouteList,
     by_prefix: PrefixTree,
     by_client: Networks<RouteList>,
     defaults: RouteList,
 }
 
-/// What is left to check of a route that has been found. A name is settled by the finding.
+/// What remains to be checked for a route found in an index. The index lookup has already checked
+/// `sni`.
 struct Conditions {
     needs_hello: bool,
     alpn: Vec<ByteString>,
@@ -125,7 +126,7 @@ impl Table {
         });
     }
 
-    /// Visits every shelf that may hold a route for this client.
+    /// Visits every list that may contain a route for this client.
     fn visit_candidates(&self, client: &Client, input: &[u8], mut visit: impl FnMut(&RouteList)) {
         match &client.hello {
             Hello::Unfinished(_) => visit(&self.by_hello),
@@ -160,8 +161,8 @@ impl Client {
         Self { address, hello: Hello::default() }
     }
 
-    /// `input` is the stream from its start, and only ever grows. If it `is_final`, the routes that
-    /// cannot tell yet fail.
+    /// `input` is the stream from its start, and only ever grows. If it `is_final`, routes that
+    /// need more bytes do not match.
     pub fn choose(&mut self, table: &Table, input: &[u8], is_final: bool) -> Choice {
         if !table.by_hello.is_empty() {
             self.hello.advance(input);
@@ -174,7 +175,7 @@ impl Client {
         table.visit_candidates(self, input, |routes| {
             let earlier = routes.iter().take_while(|&&at| first.is_none_or(|(best, _)| at < best));
             let mut matches = earlier.map(|&at| (at, self.evaluate(&table.conditions[at], input)));
-            first = matches.find(|&(_, evaluate)| evaluate >= least).or(first);
+            first = matches.find(|&(_, result)| result >= least).or(first);
         });
         match first {
             Some((route, Match::Yes)) => Choice::Route(route),
@@ -211,7 +212,7 @@ impl Client {
     }
 }
 
-/// In this order, "all of" is the least and "any of" the greatest.
+/// Ordered so that `min` means "all of" and `max` means "any of".
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Match {
     No,
@@ -219,13 +220,13 @@ enum Match {
     Yes,
 }
 
-/// A node for each start of a prefix, the empty one first.
+/// A trie of the prefixes. The root is the first node.
 struct PrefixTree(Vec<PrefixNode>);
 
 #[derive(Default)]
 struct PrefixNode {
     next: HashMap<u8, usize>,
-    /// The routes with a prefix that ends here, and those with one that goes on.
+    /// The routes with a prefix that ends at this node; `longer` has those whose prefix continues.
     ending: RouteList,
     longer: RouteList,
 }

@@ -32,24 +32,27 @@ pub const KIND: Kind = Kind::with_reader::<Router>(
 /// A protocol name in a ClientHello has a length of one byte.
 const MAX_ALPN: usize = 255;
 
-/// Chooses the rest of the pipeline by a stream's first bytes, or by its client.
+/// Chooses the rest of the pipeline by a stream's first bytes, or by its client's address.
 ///
-/// The first route that matches wins, and one that cannot tell yet is waited for. `route` then
-/// gives its place to that route's pipeline, and loses no byte. A client that matches no route is
-/// closed. It works on streams only, before any framer. TLS passes through untouched.
+/// The first route that matches wins. If an earlier route needs more bytes to decide, `route` waits
+/// for them. It then replaces itself with the chosen route's pipeline, which gets every byte. A
+/// client that matches no route is closed. It works on streams only, before any framer. TLS passes
+/// through untouched.
 ///
-/// A ClientHello may span any number of records, and be as long as TLS allows (131,396 bytes). Names
-/// match in any letter case. `sni` and `alpn` fail as soon as the bytes cannot be a ClientHello.
+/// A ClientHello may span any number of records, and be as long as TLS allows (131,396 bytes).
+/// Names match in any letter case. `sni` and `alpn` fail as soon as the bytes cannot be a
+/// ClientHello.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Router {
-    /// The routes, in order. All of a route's matchers must hold, and a list holds if any of its
-    /// items does. A route without matchers is the default, and comes last.
+    /// The routes, in order. A route matches if all of its matchers do, and a list matches if any
+    /// of its items does. A route without matchers is the default, and must come last.
     #[serde(deserialize_with = "read_later")]
     #[schemars(with = "List<Route>")]
     pub routes: Vec<Route>,
-    /// How long to wait for the bytes that decide. Then, or when the client ends its input, the routes
-    /// that cannot tell fail, and the first that holds wins: the default, if no other does.
+    /// How long to wait for the bytes that decide the route. After that, or when the client ends
+    /// its input, routes that still need bytes are skipped. The first remaining route that matches
+    /// wins, which may be the default.
     #[serde(default = "default_timeout")]
     pub timeout: Timeout,
 }
@@ -77,7 +80,7 @@ pub struct Route {
     pub client: List<Cidr>,
     /// Short for a `pipeline` that only forwards to this address or upstream.
     to: Option<Target>,
-    /// The handlers that take over.
+    /// The handlers that replace `route` for this client.
     #[serde(deserialize_with = "read_later")]
     #[schemars(with = "PipelineSchema")]
     pub pipeline: Entries,
@@ -153,7 +156,7 @@ impl Spec for Router {
                 "`route` comes before any framer; move the framer into a route's `pipeline`";
             report.error(entry.span.clone(), message);
         }
-        // The routes are checked as if this handler stood where it belongs.
+        // Check the routes as if this handler were correctly placed, to avoid follow-on errors.
         (flow.is_datagram, flow.has_gaps) = (false, flow.codec.take().is_some() || flow.has_gaps);
     }
 

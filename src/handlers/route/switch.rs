@@ -1,4 +1,4 @@
-//! Gives `route`'s place in a pipeline to the chosen route's handlers.
+//! Replaces `route` in a pipeline with the chosen route's handlers.
 
 use std::sync::Arc;
 
@@ -25,7 +25,7 @@ pub fn prepare(name: &'static str, routes: Routes, timeout: Timeout) -> Initiali
 
 struct Switch {
     routes: Arc<Routes>,
-    /// Made at the first look, by when a PROXY header has set the address.
+    /// Created at the first call, after any PROXY header has set the client's address.
     client: Option<Client>,
 }
 

@@ -1,10 +1,11 @@
-//! The access log: a record when a client has reached the end of its pipeline, and one when it has gone.
+//! The access log: one record when a client's server is known, and one when the client closes.
 
 use std::sync::{Arc, OnceLock};
 
 use crate::engine::{Channel, ChannelId, Context, EventLoop, Inbound, Pipeline};
 
-/// On a logged channel. It is set, to the server if there is one, when the opening record is written.
+/// An attribute of each logged channel. Writing the `open` record sets it, with the server if there
+/// is one.
 #[derive(Default)]
 struct Record(OnceLock<Option<Arc<str>>>);
 
@@ -26,14 +27,15 @@ impl Inbound for AccessLog {
     }
 }
 
-/// For the handler that ends a pipeline, once it knows the server. By then the client's address is the real one.
+/// Writes the `open` record. A pipeline's last handler calls this once it knows the server. By then
+/// any PROXY header has set the client's address.
 pub fn open(event_loop: &EventLoop, client: ChannelId, server: Option<&str>) {
     if let Some(channel) = event_loop.channel(client) {
         write_open(channel, server);
     }
 }
 
-/// Writes the opening record if it is still due, and returns the server that it named.
+/// Writes the `open` record unless it has been written, and returns the server that it named.
 fn write_open<'a>(channel: &'a Channel, server: Option<&str>) -> Option<&'a str> {
     let named = channel.attribute::<Record>()?.0.get_or_init(|| {
         let (id, listener, client) = (channel.serial(), channel.group().name(), channel.peer());

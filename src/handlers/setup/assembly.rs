@@ -1,4 +1,4 @@
-//! From a config's lists of handlers to what builds each channel's pipeline.
+//! Turns a config's lists of handlers into the initializers that build each channel's pipeline.
 
 use std::sync::Arc;
 
@@ -31,7 +31,8 @@ pub fn prepare_listener(
     })
 }
 
-/// Whether a pipeline only deals frames, so that its clients have no connections and get no replies.
+/// Whether a pipeline sends only per frame, so that its clients have no server connections of their
+/// own and get no replies.
 pub fn is_one_way(entries: &Entries) -> bool {
     let pers = || entries.iter().map(|entry| entry.spec.target().map(|(_, per)| per));
     pers().next_back() == Some(Some(Per::Frame)) && pers().flatten().all(|per| per == Per::Frame)
@@ -55,7 +56,7 @@ pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol 
     }
 }
 
-/// The rest of a client's pipeline: all of it, or a route's. The build is left as it was.
+/// A listener's whole pipeline, or a route's. Leaves `context` unchanged.
 pub fn prepare_branch(entries: &Entries, context: &mut BuildContext<'_>) -> Initializer {
     let codec = context.codec.clone();
     let mut steps = prepare_each(entries, context);
@@ -72,7 +73,7 @@ fn in_order(steps: Vec<Initializer>) -> Initializer {
     Arc::new(move |pipeline| steps.iter().for_each(|step| step(pipeline)))
 }
 
-/// Where no framer counts frames, each datagram is one.
+/// Counts each datagram as a frame, in a pipeline with no framer.
 struct DatagramCounter;
 
 impl Inbound for DatagramCounter {

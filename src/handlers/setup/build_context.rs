@@ -18,7 +18,7 @@ pub enum Transport {
 }
 
 /// State that handlers keep across reloads, such as the counts of a limit. The nth request for a
-/// type on a route gets what the nth on that route got last time.
+/// type on a route gets the same value as the nth such request before the reload.
 #[derive(Default)]
 pub struct ReloadState {
     values: HashMap<(StateKey, usize), Arc<dyn Any + Send + Sync>>,
@@ -29,7 +29,7 @@ type StateKey = (TypeId, Vec<String>);
 
 type PoolFinder<'a> = &'a dyn Fn(&Target) -> Arc<Pool>;
 
-/// One pipeline of one listener or upstream, on one transport.
+/// The context for preparing one pipeline of one listener or upstream, on one transport.
 pub struct BuildContext<'a> {
     /// The matchers of the routes that lead to the handler being prepared.
     pub routes: Vec<String>,

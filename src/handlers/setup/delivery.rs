@@ -16,7 +16,7 @@ pub fn check(to: &Target, per: Per, flow: &Flow, entry: &Entry, report: &mut Rep
         }
         Target::Upstream(name) => match flow.upstreams.get(name.as_str()) {
             Some(Some(destination)) => *destination,
-            // Looking for a near match is too slow to do for errors that nobody will see.
+            // Finding a near match is slow, so skip it once the report is full.
             None if !report.is_full() => {
                 return report.error(entry.span_of("to"), unknown_upstream(name, flow));
             }

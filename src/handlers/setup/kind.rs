@@ -31,7 +31,7 @@ impl Place {
 /// Reads an entry's options. `None` means that errors were reported.
 type Read = fn(Node, &mut PipelineReader) -> Option<Arc<dyn Spec>>;
 
-/// All that the registry knows of a handler.
+/// A handler's entry in the registry.
 #[derive(Clone, Copy)]
 pub struct Kind {
     pub name: &'static str,
@@ -55,7 +55,7 @@ impl Kind {
         Self::with_reader::<T>(name, example, read)
     }
 
-    /// The same, for options that take more than deserializing.
+    /// Like [`Self::new`], for options that need more than deserializing.
     pub const fn with_reader<T: JsonSchema>(
         name: &'static str,
         example: &'static str,
@@ -105,7 +105,7 @@ impl PipelineReader<'_> {
         validate: impl FnOnce(&T) -> Result<(), &'static str>,
     ) -> Option<Arc<dyn Spec>> {
         let options = self.options(entry)?;
-        // An option that has an error would seem to be missing.
+        // Skip validation if an option has an error, since that option would seem to be missing.
         if !self.report.is_faulty(entry)
             && let Err(message) = validate(&options)
         {
@@ -153,7 +153,8 @@ impl PipelineReader<'_> {
     }
 }
 
-/// Stands for a pipeline in the schemas of options. The registry supplies what it refers to.
+/// A placeholder for a pipeline in the schemas of options. The config's schema defines what it
+/// refers to.
 pub struct PipelineSchema;
 
 impl JsonSchema for PipelineSchema {

@@ -14,11 +14,11 @@ use crate::upstream::UpstreamOptions;
 
 /// A handler with its options: immutable, and shared by every channel that it is built for.
 pub trait Spec: Debug + Send + Sync {
-    /// Reports what cannot work at this point of a pipeline, and notes in `flow` what the handler
-    /// changes for those after it. `entry` is the one that holds `self`.
+    /// Reports what cannot work at this point of a pipeline, and records in `flow` what the handler
+    /// changes for those after it. `entry` is the entry that contains `self`.
     fn check(&self, _flow: &mut Flow, _entry: &Entry, _report: &mut Report) {}
 
-    /// Binds the handler to its place in a running daemon. What it returns runs for each channel.
+    /// Prepares the handler for a running daemon. The returned initializer runs for each channel.
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer;
 
     /// The framing, if this is a framer.
@@ -31,7 +31,7 @@ pub trait Spec: Debug + Send + Sync {
         None
     }
 
-    /// The pipelines that may take this handler's place, each with the words for when it does.
+    /// The pipelines that may replace this handler, each with a description of when it does.
     fn branches(&self) -> Vec<(String, &Entries)> {
         Vec::new()
     }
@@ -70,7 +70,7 @@ impl Entry {
 pub struct Entries {
     pub entries: Vec<Entry>,
     pub span: Span,
-    /// Whether an entry is left out because it has errors. Never so in a plan.
+    /// Whether an entry was left out because it has errors. Always false in a valid plan.
     pub has_gaps: bool,
 }
 
@@ -99,7 +99,7 @@ impl Deref for Entries {
     }
 }
 
-/// An upstream, as far as a pipeline that feeds it needs to know.
+/// The parts of an upstream that are needed to check a pipeline that sends to it.
 #[derive(Clone, Copy)]
 pub struct Destination<'a> {
     pub options: &'a UpstreamOptions,
@@ -118,11 +118,11 @@ pub struct Flow<'a> {
     /// Whether the address may be reachable from the internet.
     pub is_public: bool,
     pub codec: Option<Arc<dyn Codec>>,
-    /// Whether payloads were changed, so that they have to be framed anew.
+    /// Whether payloads were changed, so that they have to be encoded again.
     pub is_modified: bool,
-    /// The first handler that takes the stream's bytes for the client's data.
+    /// The first handler that reads the stream's bytes as client data.
     pub first_reader: Option<&'static str>,
-    /// Whether a handler was left out for its errors, so that a framer may only seem to be missing.
+    /// Whether a handler was left out because of its errors. It may have been the framer.
     pub has_gaps: bool,
 }
 
@@ -140,7 +140,7 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Whether this is certainly a stream that nothing has cut into frames.
+    /// Whether this is certainly a stream with no framer.
     pub fn is_unframed(&self) -> bool {
         !self.is_datagram && self.codec.is_none() && !self.has_gaps
     }
@@ -164,8 +164,8 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Reports frames that are bound for a stream through this flow's framer, if it cannot write
-    /// them.
+    /// Reports an error if frames must be encoded for a stream, and this flow's framer cannot
+    /// encode.
     pub fn require_writable(&self, span: Span, report: &mut Report) {
         let is_fixed = self.codec.as_ref().is_some_and(|codec| !codec.can_rebuild());
         if is_fixed && (self.is_modified || self.is_datagram) {

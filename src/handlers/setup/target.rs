@@ -16,7 +16,7 @@ pub enum Target {
 
 impl Target {
     fn parse(text: &str) -> Result<Self, String> {
-        // Variables expand in addresses only, so one that stands alone has to hold an address.
+        // Variables expand only in addresses, so text with a `$` is an address.
         match text.contains([':', '$']) {
             true => ServerOptions::parse(&expand_variables(text)?).map(Self::Address),
             false => Ok(Self::Upstream(text.into())),
@@ -41,7 +41,7 @@ choice! {
         /// Each client gets a connection of its own.
         #[default]
         Connection = "connection",
-        /// Whole frames are dealt over standing connections, and replies are dropped.
+        /// Whole frames are balanced over persistent connections, and replies are dropped.
         Frame = "frame",
     }
 }

@@ -258,7 +258,7 @@ fn a_fault_is_logged_with_peer_offset_and_reason() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let log = Mutex::new(file.reopen().unwrap());
     let subscriber = tracing_subscriber::fmt().with_ansi(false).with_writer(log).finish();
-    // With only one dispatcher alive, tracing lets another test's thread disable a line for all.
+    // With only one dispatcher alive, another test's thread can disable a log call for all threads.
     let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     tracing::subscriber::with_default(subscriber, || {
         let mut channel = stream("mllp", echo);

@@ -7,7 +7,7 @@ fn idle(options: &str) -> EmbeddedChannel {
     stream(&format!(r#"["line", {{ type = "idle", {options} }}, "discard"]"#))
 }
 
-/// It is open a moment before `seconds` have passed, and closed then.
+/// Asserts that the channel is open just before `seconds` have passed, and closed once they have.
 #[track_caller]
 fn assert_closes_in(channel: &mut EmbeddedChannel, seconds: u32) {
     channel.advance(seconds * SECOND - SECOND / 100);

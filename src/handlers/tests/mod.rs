@@ -69,7 +69,7 @@ fn spied(peer: &str, handlers: &Initializer) -> (EmbeddedChannel, Spy) {
     (channel, spy)
 }
 
-/// Notes what reaches the end of a pipeline.
+/// Records what reaches the end of a pipeline.
 #[derive(Clone, Default)]
 struct Spy(Rc<RefCell<Vec<String>>>);
 
@@ -111,7 +111,7 @@ fn assert_refused(channel: &EmbeddedChannel, refusal: Refusal) {
 fn logged(run: impl FnOnce()) -> Vec<String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     let lines = tracing_subscriber::fmt().with_ansi(false).without_time().with_env_filter("info");
-    // While there is only one, a thread that has none can switch a record off for all threads.
+    // With only one dispatcher alive, another test's thread can disable a log call for all threads.
     let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     tracing::subscriber::with_default(lines.with_writer(file.reopen().unwrap()).finish(), run);
     std::fs::read_to_string(file).unwrap().lines().map(|line| line.trim().into()).collect()

@@ -30,7 +30,7 @@ fn a_changed_address_or_tlv_fails_the_checksum() {
     assert_eq!(Header::parse(&short), Header::Invalid);
 }
 
-/// Each with the peer and the local address that hold after it.
+/// Each with the peer and the local address that result from it.
 fn valid_headers() -> Vec<(Vec<u8>, &'static str)> {
     let (kept, ipv4) = ("10.0.0.1:40000 192.0.2.2:80", "203.0.113.9:5 198.51.100.1:443");
     let tlvs = [&IPV4_ENDS[..], &[4, 8, 0], &[0; 2048]].concat();

@@ -88,7 +88,7 @@ fn all_of_a_routes_matchers_must_hold_and_the_first_route_wins() {
     assert_eq!(choose(&table, &hello(&[sni("b.com")])), NoMatch);
 }
 
-/// Compares the indexes with the rule itself, on every start of some inputs.
+/// Compares the indexed table with a direct evaluation of the rules, on prefixes of some inputs.
 #[test]
 fn an_undecided_earlier_route_is_waited_for_in_any_table() {
     let words = [
@@ -106,7 +106,7 @@ fn an_undecided_earlier_route_is_waited_for_in_any_table() {
         "client=::/0",
     ];
     let tls = hello(&[sni("a.com"), alpn(&["h2"])]);
-    // 0 fails, 1 cannot tell, and 2 holds.
+    // 0 is no match, 1 is undecided, and 2 is a match.
     let fit = |word: &str, input: &[u8]| match word.split_once('=').unwrap() {
         ("client", network) => 2 * u8::from(network != "::/0"),
         ("prefix", bytes) if input.starts_with(bytes.as_bytes()) => 2,

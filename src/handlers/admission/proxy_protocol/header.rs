@@ -1,7 +1,7 @@
-//! Reads a PROXY protocol header from input that may be cut anywhere.
+//! Parses a PROXY protocol header from input that may end at any byte.
 //!
-//! `ppp` reads the addresses. It takes some unfinished v1 lines for bad ones, accepts a port such
-//! as `+80`, and does not ignore all that follows UNKNOWN or LOCAL, so those are decided here.
+//! `ppp` parses the addresses. It rejects some unfinished v1 lines, accepts a port such as `+80`,
+//! and does not ignore everything after UNKNOWN or LOCAL, so this module handles those cases.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -24,7 +24,7 @@ pub enum Header {
     /// More input may complete it.
     Unfinished,
     Invalid,
-    /// Without `addresses`, the socket's own hold.
+    /// Without `addresses`, the socket's own addresses are kept.
     Complete {
         length: usize,
         addresses: Option<Addresses>,
@@ -38,7 +38,7 @@ impl Header {
     }
 }
 
-/// Whether `input` starts with `start`, or may yet.
+/// Whether `input` starts with `start`, or could once more bytes arrive.
 fn could_start_with(input: &[u8], start: &[u8]) -> bool {
     input.iter().zip(start).all(|(left, right)| left == right)
 }

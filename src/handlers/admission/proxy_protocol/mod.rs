@@ -27,9 +27,9 @@ pub const KIND: Kind = Kind::new::<ProxyProtocol>(
 /// Takes the client's real address from a PROXY protocol header, v1 or v2.
 ///
 /// It sets both addresses for the handlers after it, and removes itself. A header that names no IP
-/// addresses (LOCAL, UNKNOWN, UNSPEC or a Unix socket's) keeps the socket's. Of the TLVs of v2, a
-/// CRC32C is verified and the rest are skipped. It works on streams only, before any handler that
-/// reads bytes.
+/// addresses (LOCAL, UNKNOWN, UNSPEC or a Unix socket's) leaves the socket's addresses in use. Of
+/// the TLVs of v2, a CRC32C is verified and the rest are skipped. It works on streams only, before
+/// any handler that reads bytes.
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct ProxyProtocol {
@@ -106,7 +106,7 @@ impl Examiner for Arc<ProxyProtocol> {
             }
             (Header::Unfinished, None) => Verdict::Wait,
             (Header::Unfinished, Some(Cutoff::Timeout)) => Verdict::Refuse(Refusal::HeaderTimeout),
-            // A balancer's check of the port.
+            // A connection that closes without sending anything is a load balancer's port check.
             _ if input.is_empty() => Verdict::Close,
             _ => Verdict::Refuse(Refusal::BadHeader),
         }
