@@ -7,11 +7,11 @@ use super::remote::Remote;
 use crate::config::Source;
 
 pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
-    let outcome = remote.talk(source, |daemon| {
+    let outcome = remote.with_daemon(source, |daemon| {
         daemon.health()?;
         remote.print_outcome("healthy", &json!({ "ok": true }))
     });
-    // Docker gives meaning only to 0 and 1.
+    // Docker's health check defines only the exit codes 0 and 1.
     outcome.map_err(|failure| match failure {
         Failure::Config(error) => Failure::Runtime(error.to_string().replacen("error: ", "", 1)),
         other => other,

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use super::failure::Failure;
-use crate::config::{Source, fault_on_stream};
+use crate::config::{Source, error_on_stream};
 use crate::daemon::{self, PipeOptions};
 use crate::values::{Address, unknown_name};
 
@@ -11,10 +11,10 @@ use crate::values::{Address, unknown_name};
 pub struct Args {
     /// The listener whose pipeline to run
     listener: String,
-    /// Dial nothing, and print each frame after the server that it would go to
+    /// Open no connections; print each frame with the server that it would go to
     #[arg(long)]
     dry_run: bool,
-    /// The address that the pipeline takes for the client's
+    /// The client address that the pipeline sees
     #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
     client: IpAddr,
 }
@@ -32,10 +32,10 @@ pub fn run(args: Args, source: &Source) -> Result<(), Failure> {
             "listener `{name}` takes datagrams, and has no framer to cut them from standard input"
         )));
     }
-    if let Some(fault) = fault_on_stream(listener, &plan.upstreams) {
+    if let Some(error) = error_on_stream(listener, &plan.upstreams) {
         let name = &listener.name;
         return Err(Failure::Usage(format!(
-            "listener `{name}` takes datagrams, and standard input is a stream: {fault}"
+            "listener `{name}` takes datagrams, and standard input is a stream: {error}"
         )));
     }
     let options = PipeOptions {

@@ -11,14 +11,14 @@ use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen, append};
 use crate::engine::EncodeError;
 use crate::values::{ByteString, List};
 
-const MOST_DELIMITERS: usize = 16;
+const MAX_DELIMITERS: usize = 16;
 
 framer_options! {
-    /// Cuts a frame at each delimiter.
+    /// Splits the stream into frames at each delimiter.
     pub struct Delimiter {
-        /// The byte strings that end a frame: up to 16, of up to 64 bytes each. The first to
-        /// complete cuts, and of those that end together, the longest. The first in the list is
-        /// written.
+        /// The byte strings that end a frame: up to 16, of up to 64 bytes each. A frame ends at the
+        /// first delimiter that is complete; if several end at the same byte, the longest is used.
+        /// The first in the list is the one written.
         pub delimiters: List<ByteString>,
         /// A marker that opens every frame, as in STX…ETX. Between frames, CR and LF are dropped,
         /// and any other byte is corrupt.
@@ -33,14 +33,14 @@ impl FramerOptions for Delimiter {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
         let delimiters: Vec<&[u8]> = self.delimiters.iter().map(|bytes| &bytes.0[..]).collect();
         let start = self.start.as_ref().map(|bytes| &bytes.0[..]);
-        if !(1..=MOST_DELIMITERS).contains(&delimiters.len()) {
-            return Err(format!("`delimiters` must list 1 to {MOST_DELIMITERS} delimiters"));
+        if !(1..=MAX_DELIMITERS).contains(&delimiters.len()) {
+            return Err(format!("`delimiters` must list 1 to {MAX_DELIMITERS} delimiters"));
         }
-        let is_absurd = |marker: &[u8]| !(1..=EDGE).contains(&marker.len());
-        if delimiters.iter().copied().any(is_absurd) {
+        let has_invalid_length = |marker: &[u8]| !(1..=EDGE).contains(&marker.len());
+        if delimiters.iter().copied().any(has_invalid_length) {
             return Err(format!("each of `delimiters` must be 1 to {EDGE} bytes long"));
         }
-        if start.is_some_and(is_absurd) {
+        if start.is_some_and(has_invalid_length) {
             return Err(format!("`start` must be 1 to {EDGE} bytes long"));
         }
         let rules = Rules { flush_partial: self.flush_partial, ..self.rules()? };
@@ -52,7 +52,8 @@ struct Delimited {
     start: Vec<u8>,
     written: Vec<u8>,
     longest_first: Vec<Vec<u8>>,
-    /// The distinct bytes that delimiters end in. Searching for ends finds the first to complete.
+    /// The distinct last bytes of the delimiters. Searching for these finds the delimiter that
+    /// completes first.
     last_bytes: Vec<u8>,
     is_last_byte: [bool; 256],
     /// Whether a delimiter other than the one intended can end inside the one that is written.
@@ -85,7 +86,7 @@ impl Delimited {
         }
     }
 
-    /// Where the first delimiter lies that begins at or after `floor` and ends in the fresh bytes.
+    /// Finds the first delimiter that begins at or after `floor` and ends in the fresh bytes.
     #[inline(always)]
     fn find_delimiter(&self, seen: Seen<'_>, floor: usize) -> Option<Range<usize>> {
         let mut searched = floor.saturating_sub(seen.earlier.len());
@@ -100,8 +101,9 @@ impl Delimited {
         }
     }
 
-    /// How much of what follows the start marker cannot turn out to be part of a delimiter.
-    fn certain_payload(&self, seen: Seen<'_>) -> usize {
+    /// How many bytes after the start marker are certainly payload, and not the start of a
+    /// delimiter.
+    fn min_payload_len(&self, seen: Seen<'_>) -> usize {
         let body = seen.len().saturating_sub(self.start.len());
         let begun = self.longest_first.iter().filter_map(|delimiter| {
             (1..delimiter.len().min(body + 1))
@@ -125,7 +127,7 @@ impl Framing for Delimited {
                 let payload = (found.start - header) as u64;
                 Scan::Frame(Extent { header, payload, trailer: found.len() })
             }
-            None => Scan::More(self.certain_payload(seen)),
+            None => Scan::More(self.min_payload_len(seen)),
         }
     }
 

@@ -56,7 +56,7 @@ fn encode(codec: &dyn Codec, payload: &[u8]) -> Option<Vec<u8>> {
     Some(out[span.wire()].to_vec())
 }
 
-/// All that comes of a stream.
+/// The result of decoding a stream.
 #[derive(Debug, Default, PartialEq)]
 struct Outcome {
     payloads: Vec<Vec<u8>>,
@@ -67,9 +67,9 @@ struct Outcome {
 }
 
 impl Outcome {
-    /// Says whether the stream goes on.
-    fn record(&mut self, codec: &dyn Codec, cut: Result<Frames<'_>, Fault>) -> bool {
-        match cut {
+    /// Returns whether decoding continues.
+    fn record(&mut self, codec: &dyn Codec, decoded: Result<Frames<'_>, Fault>) -> bool {
+        match decoded {
             Ok(frames) => {
                 self.payloads.extend(frames.payloads().map(<[u8]>::to_vec));
                 if frames.framing == codec.id() {
@@ -92,28 +92,28 @@ fn decode<'a>(codec: &dyn Codec, reads: impl IntoIterator<Item = &'a [u8]>) -> O
     let (mut decoder, mut batch, mut outcome) =
         (Decoder::default(), Batch::new(3), Outcome::default());
     for mut read in reads {
-        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-            if !outcome.record(codec, cut) {
+        while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+            if !outcome.record(codec, decoded) {
                 return outcome;
             }
         }
     }
-    if let Some(cut) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
-        outcome.record(codec, cut);
+    if let Some(decoded) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
+        outcome.record(codec, decoded);
     }
     assert_eq!(decoder.held_bytes(), 0);
     outcome
 }
 
-/// Decodes `input` whole, bytewise, and cut in two at every offset, or for a long one, at every
-/// offset near its ends. All must agree.
+/// Decodes `input` whole, byte by byte, and split in two at every offset (for a long input, only
+/// near its ends). All results must agree.
 #[track_caller]
 fn decode_every_way(codec: &dyn Codec, input: &[u8]) -> Outcome {
     let whole = decode(codec, [input]);
     assert_eq!(decode(codec, input.chunks(1)), whole, "bytewise");
     let is_tried = |at: &usize| input.len() < 2000 || *at < 80 || input.len() - at < 80;
     for at in (1..input.len()).filter(is_tried) {
-        assert_eq!(decode(codec, [&input[..at], &input[at..]]), whole, "cut at {at}");
+        assert_eq!(decode(codec, [&input[..at], &input[at..]]), whole, "split at {at}");
     }
     whole
 }

@@ -88,7 +88,7 @@ fn all_of_a_routes_matchers_must_hold_and_the_first_route_wins() {
     assert_eq!(choose(&table, &hello(&[sni("b.com")])), NoMatch);
 }
 
-/// Compares the indexes with the rule itself, on every start of some inputs.
+/// Compares the indexed table with a direct evaluation of the rules, on prefixes of some inputs.
 #[test]
 fn an_undecided_earlier_route_is_waited_for_in_any_table() {
     let words = [
@@ -106,7 +106,7 @@ fn an_undecided_earlier_route_is_waited_for_in_any_table() {
         "client=::/0",
     ];
     let tls = hello(&[sni("a.com"), alpn(&["h2"])]);
-    // 0 fails, 1 cannot tell, and 2 holds.
+    // 0 is no match, 1 is undecided, and 2 is a match.
     let fit = |word: &str, input: &[u8]| match word.split_once('=').unwrap() {
         ("client", network) => 2 * u8::from(network != "::/0"),
         ("prefix", bytes) if input.starts_with(bytes.as_bytes()) => 2,
@@ -151,7 +151,8 @@ fn a_hello_of_any_version_and_size_may_come_a_byte_at_a_time() {
     for input in old.chain([hello_in(1, 1, 2, &small), hello_in(3, 1 << 14, 32_767, &large)]) {
         let mut client = Client::new(None);
         assert!(
-            (0..input.len()).all(|cut| client.choose(&table, &input[..cut], false) == Undecided)
+            (0..input.len())
+                .all(|split| client.choose(&table, &input[..split], false) == Undecided)
         );
         assert_eq!(client.choose(&table, &input, false), Route(999));
         assert_eq!(choose(&table, &[&input[..], b"\x17\x03\x03early data"].concat()), Route(999));
@@ -195,16 +196,16 @@ fn names(channel: &EmbeddedChannel) -> String {
 }
 
 #[test]
-fn route_leaves_and_loses_no_byte_wherever_a_header_and_a_hello_are_cut() {
+fn route_leaves_and_loses_no_byte_wherever_a_header_and_a_hello_are_split() {
     let pipeline =
         format!(r#"[{{ type = "proxy_protocol", trusted = "192.0.2.1" }}, {}]"#, router(""));
     let (handlers, payload) =
         (handlers(&pipeline), [hello(&[sni("a.com")]), b"more".into()].concat());
     let input = [b"PROXY UNKNOWN\r\n", &payload[..]].concat();
-    for cut in 0..input.len() {
+    for split in 0..input.len() {
         let mut channel = EmbeddedChannel::stream(|pipeline| handlers(pipeline));
-        channel.feed(&input[..cut]);
-        channel.feed(&input[cut..]);
+        channel.feed(&input[..split]);
+        channel.feed(&input[split..]);
         assert_eq!((channel.take_output(), names(&channel)), (payload.clone(), "echo".into()));
         assert_eq!(channel.channel().unwrap().held(), 0);
     }

@@ -1,4 +1,4 @@
-//! Senders, and waiting for the daemon's books to show what became of their frames.
+//! Senders, and functions that wait for the daemon's counters to account for their frames.
 
 use std::io::Write;
 use std::net::UdpSocket;
@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use pipewright::daemon::admin::report::{ServerState, Stalled, UpstreamStatus};
 
 use super::numbered::numbered;
-use crate::support::{Daemon, PATIENCE, Stream, wait_for, wait_until};
+use crate::support::{Daemon, Stream, TIMEOUT, wait_for, wait_until};
 
-/// Sends from another thread, for as long as the daemon takes it, and then closes.
-pub fn offer(client: Stream, bytes: Vec<u8>) -> JoinHandle<bool> {
+/// Sends `bytes` from another thread and then closes. The result says whether all were sent.
+pub fn send_in_background(client: Stream, bytes: Vec<u8>) -> JoinHandle<bool> {
     thread::spawn(move || (&client).write_all(&bytes).is_ok())
 }
 
@@ -29,7 +29,7 @@ impl Load {
         let (told, began) = (should_stop.clone(), Instant::now());
         let sender = thread::spawn(move || {
             let mut sent = 0;
-            while !told.load(SeqCst) && began.elapsed() < PATIENCE {
+            while !told.load(SeqCst) && began.elapsed() < TIMEOUT {
                 client.put(numbered(sent..sent + 100));
                 sent += 100;
                 thread::sleep(Duration::from_millis(1));
@@ -39,7 +39,7 @@ impl Load {
         Self { should_stop, sender }
     }
 
-    /// Says how many lines it sent.
+    /// Returns how many lines were sent.
     pub fn stop(self) -> usize {
         self.should_stop.store(true, SeqCst);
         self.sender.join().unwrap()
@@ -48,7 +48,7 @@ impl Load {
 
 pub fn udp_socket() -> UdpSocket {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 
@@ -59,7 +59,7 @@ pub fn next_datagram(socket: &UdpSocket) -> Vec<u8> {
     buffer[..length].to_vec()
 }
 
-/// Waits until this many clients are paused for a queue, and have stopped moving.
+/// Waits until this many clients are paused by a full queue, and no more is read from them.
 #[track_caller]
 pub fn wait_until_paused(daemon: &Daemon, clients: usize) {
     let (mut read, mut since) = (0, Instant::now());
@@ -95,7 +95,7 @@ pub fn wait_for_received(daemon: &Daemon, upstream: &str, received: usize) -> Up
 
 /// Waits until exactly `received` frames have come, and each has been written or dropped.
 #[track_caller]
-pub fn settled(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStatus {
+pub fn wait_until_drained(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStatus {
     wait_for_received(daemon, upstream, received);
     let status = wait_for("the queues to empty", || {
         let status = daemon.upstream(upstream);
@@ -106,10 +106,10 @@ pub fn settled(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStat
     status
 }
 
-/// The same, and none may have been dropped.
+/// Like [`wait_until_drained`], and asserts that no frame was dropped.
 #[track_caller]
 pub fn all_written(daemon: &Daemon, frames: usize) -> UpstreamStatus {
-    let status = settled(daemon, "out", frames);
+    let status = wait_until_drained(daemon, "out", frames);
     assert_eq!(dropped(&status), 0, "{:?}", status.frames_dropped);
     status
 }

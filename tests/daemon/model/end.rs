@@ -1,4 +1,4 @@
-//! One end of a stream, which reads and writes at random and checks each byte as it comes.
+//! One end of a stream. It reads and writes random amounts, and checks each byte that it receives.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown;
@@ -8,7 +8,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::payload::{piece, stall};
+use super::payload::{random_length, random_pause};
 use crate::support::*;
 
 pub struct End {
@@ -20,7 +20,7 @@ pub struct End {
     received: usize,
     has_ended_output: bool,
     has_ended_input: bool,
-    /// From a read or a write, since a reset is reported only once.
+    /// Set by a read or a write, since a reset is reported only once, to whichever comes first.
     pub error: Option<ErrorKind>,
     /// It writes nothing until the other end has half-closed.
     pub answers_last: bool,
@@ -53,12 +53,12 @@ impl End {
         self.stream.reset();
     }
 
-    /// Goes on until both directions have ended.
+    /// Runs until both directions have ended.
     pub fn finish(&mut self) {
         self.advance_to(f64::INFINITY);
     }
 
-    /// Goes on until this share of the bytes of both directions has passed.
+    /// Runs until `share` of the bytes of both directions have been transferred.
     pub fn advance_to(&mut self, share: f64) {
         let goal = share * (self.outgoing.len() + self.expected.len() + 1) as f64;
         let mut buffer = vec![0; 512 * KIB];
@@ -69,7 +69,7 @@ impl End {
         {
             let (now, before) = (Instant::now(), (self.sent, self.received));
             assert!(
-                now - progressed < PATIENCE,
+                now - progressed < TIMEOUT,
                 "stuck with {} bytes to send and {} to get; output ended: {}, input ended: {}",
                 self.outgoing.len() - self.sent,
                 self.missing(),
@@ -84,11 +84,11 @@ impl End {
             let _ = poll(watched, if is_stalling { 5u8 } else { 250 });
             if wanted.contains(PollFlags::POLLIN) {
                 self.read(&mut buffer);
-                read_at = now + stall(&mut self.rng);
+                read_at = now + random_pause(&mut self.rng);
             }
             if wanted.contains(PollFlags::POLLOUT) {
                 self.write();
-                write_at = now + stall(&mut self.rng);
+                write_at = now + random_pause(&mut self.rng);
             }
             if before != (self.sent, self.received) {
                 progressed = now;
@@ -101,7 +101,7 @@ impl End {
     }
 
     fn read(&mut self, buffer: &mut [u8]) {
-        match (&self.stream).read(&mut buffer[..piece(&mut self.rng)]) {
+        match (&self.stream).read(&mut buffer[..random_length(&mut self.rng)]) {
             Ok(length) => {
                 let is_expected = self.expected[self.received..].starts_with(&buffer[..length]);
                 assert!(is_expected, "wrong bytes in the {length} after offset {}", self.received);
@@ -120,7 +120,7 @@ impl End {
         }
         let rest = &self.outgoing[self.sent..];
         if !rest.is_empty() {
-            match (&self.stream).write(&rest[..rest.len().min(piece(&mut self.rng))]) {
+            match (&self.stream).write(&rest[..rest.len().min(random_length(&mut self.rng))]) {
                 Ok(length) => self.sent += length,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 Err(error) => (self.error, self.has_ended_output) = (Some(error.kind()), true),

@@ -1,7 +1,8 @@
-//! Operating a running daemon: reloading it, and looking inside.
+//! Operating a running daemon: reloading and inspecting it.
 
 mod access_log;
 mod commands;
+mod compatibility;
 mod endpoints;
 mod metrics;
 mod pid_one;

@@ -1,4 +1,4 @@
-//! Starting, failing to, and the threads that a start makes.
+//! Startup, startup failures, and the daemon's threads.
 
 use std::fs;
 use std::net::TcpListener;
@@ -9,7 +9,8 @@ use crate::support::*;
 
 #[test]
 fn a_bad_config_exits_78_before_anything_is_bound() {
-    // A bind of this one would fail first, and differently.
+    // If the daemon bound before validating, this address would fail first, with another exit
+    // status.
     let taken = Server::tcp();
     let mut daemon = Launch::new(&format!(
         "[listener.good]\nbind = ['unix:${{DIR}}/good.sock', '{}']\npipeline = ['echo']\n\
@@ -82,7 +83,7 @@ fn loop_threads(daemon: &Daemon) -> Vec<String> {
 }
 
 #[test]
-fn any_number_of_bosses_deals_clients_evenly_to_named_workers() {
+fn any_number_of_bosses_spreads_clients_evenly_over_named_workers() {
     let workers = ["worker-1", "worker-2", "worker-3"];
     for bosses in [&[][..], &["boss-1"], &["boss-1", "boss-2", "boss-3"]] {
         let daemon = Daemon::start(&format!(
@@ -110,7 +111,7 @@ fn there_is_a_worker_for_each_cpu_by_default() {
 }
 
 #[test]
-fn clients_and_tasks_both_get_on_at_either_end_of_io_ratio() {
+fn clients_and_tasks_both_make_progress_at_either_end_of_io_ratio() {
     for io_ratio in [1, 100] {
         let daemon = Daemon::start(&format!("{ECHO}[runtime]\nio_ratio = {io_ratio}"));
         let address = daemon.address("front");

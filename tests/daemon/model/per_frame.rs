@@ -1,0 +1,183 @@
+//! `per = "frame"`. Each frame arrives once and unaltered, or is counted as dropped, or was written
+//! to the server that is killed. In scenarios without server faults, order is checked too.
+
+use std::collections::{HashMap, HashSet};
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::Scenario;
+use super::collector::{Collector, datagram_client};
+use super::control::SharedControl;
+use super::payload::{Framing, origin, payload, random_length, random_pause};
+use super::route::Handling::{Converted, Framed};
+use super::route::Route;
+use super::route::Transport::{Local, Tcp, Udp, Unix};
+use crate::support::*;
+
+struct PerFrame {
+    route: Route,
+    /// The first is in every config. With server faults it gets killed, and reloads add and remove
+    /// the others.
+    collectors: [Collector; 3],
+}
+
+pub fn scenarios(sockets: &Path) -> impl Iterator<Item = Box<dyn Scenario>> {
+    let fronts = [Tcp, Unix, Local, Udp];
+    let routes = [
+        Route::all("stable", &fronts, &[Tcp, Udp], &[Framed]),
+        Route::all("faulty", &fronts, &[Tcp, Unix], &[Framed, Converted]),
+    ];
+    routes.concat().into_iter().map(|route| {
+        let start = |nth| Collector::start(route, &sockets.join(format!("{}-{nth}", route.name())));
+        Box::new(PerFrame { route, collectors: [0, 1, 2].map(start) }) as _
+    })
+}
+
+/// The daemon's counts of frames.
+#[derive(Debug)]
+struct FrameCounts {
+    written_to_first: u64,
+    written: u64,
+    queued: u64,
+    unfinished: u64,
+    dropped: u64,
+}
+
+impl PerFrame {
+    fn has_server_faults(&self) -> bool {
+        self.route.kind == "faulty"
+    }
+
+    /// The most frames per sender, and the longest frame. For UDP servers, a round must fit in a
+    /// socket's buffer.
+    fn bounds(&self) -> (usize, usize) {
+        match (self.route.front, self.route.back) {
+            (_, Udp) => (40, 400),
+            (Udp, _) => (400, 8 * KIB),
+            _ => (1500, 16 * KIB),
+        }
+    }
+
+    fn frame_counts(&self, control: &SharedControl<'_>) -> FrameCounts {
+        let (status, inner) = (control.status(), self.route.inner_name());
+        let listener = status.listeners.iter().find(|listener| listener.name == inner).unwrap();
+        let upstream = status.upstreams.iter().find(|up| up.name == self.name()).unwrap();
+        let drops = listener.frames_dropped.values().chain(upstream.frames_dropped.values());
+        FrameCounts {
+            written_to_first: upstream.servers[0].frames_written,
+            written: upstream.frames_written,
+            queued: upstream.frames_queued,
+            unfinished: count(&listener.frames_dropped, "unfinished"),
+            dropped: drops.sum(),
+        }
+    }
+
+    /// Returns how many frames it started. A stream may end in the middle of its last frame.
+    fn send(&self, address: &str, sender: u64) -> u64 {
+        let (mut rng, (most, longest)) = (Rng::with_seed(sender), self.bounds());
+        let payloads: Vec<_> =
+            (0..rng.usize(1..=most)).map(|n| payload(sender, n, longest)).collect();
+        if self.route.front == Udp {
+            let socket = datagram_client(address);
+            for payload in &payloads {
+                socket.send(payload).unwrap();
+                thread::sleep(random_pause(&mut rng));
+            }
+        } else {
+            let (client, lines) = (connect(address), Framing::Lines.encode(&payloads));
+            let mut rest = &lines[..lines.len() - rng.usize(..2) * rng.usize(1..4)];
+            while !rest.is_empty() {
+                let length = rest.len().min(random_length(&mut rng)).min(32 * KIB);
+                client.put(rest.split_off(..length).unwrap());
+                thread::sleep(random_pause(&mut rng) * 4);
+            }
+            client.finish();
+            assert_eq!(client.rest(), b"");
+        }
+        payloads.len() as u64
+    }
+
+    fn check_frames(&self, senders: &[u64]) {
+        let mut seen = HashSet::new();
+        for (nth, collector) in self.collectors.iter().enumerate() {
+            for received in collector.take() {
+                assert!(
+                    !received.is_truncated || (self.has_server_faults() && nth == 0),
+                    "a frame was truncated"
+                );
+                let mut latest = HashMap::new();
+                for got in received.payloads {
+                    let (sender, number) = origin(&got).expect("a frame with no origin");
+                    assert!(senders.contains(&sender), "a frame from another scenario or round");
+                    assert!(got == payload(sender, number, self.bounds().1), "an altered frame");
+                    assert!(seen.insert((sender, number)), "frame {number} came twice");
+                    let is_in_order = latest.insert(sender, number) < Some(number);
+                    assert!(is_in_order || self.has_server_faults(), "frame {number} came late");
+                }
+            }
+        }
+    }
+}
+
+impl Scenario for PerFrame {
+    fn name(&self) -> String {
+        self.route.name()
+    }
+
+    fn config(&self, rng: &mut Rng) -> String {
+        let mut servers: Vec<_> = self.collectors.iter().map(|each| &*each.address).collect();
+        servers.retain(|&server| {
+            !self.has_server_faults() || server == self.collectors[0].address || rng.bool()
+        });
+        self.route.config("frame", &servers, rng)
+            + ["", "queue = '64KiB'\n"][rng.usize(..2)]
+            + ["", "balance = 'least_connections'\n", "balance = 'hash'\n"][rng.usize(..3)]
+    }
+
+    fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {
+        let (before, senders) = (self.frame_counts(control), [(); 3].map(|()| rng.u64(..)));
+        let [first, others @ ..] = &self.collectors;
+        let sent: u64 = thread::scope(|scope| {
+            let sending = senders.map(|sender| scope.spawn(move || self.send(address, sender)));
+            let mut pause = || thread::sleep(Duration::from_millis(rng.u64(..200)));
+            for _ in 0..if self.has_server_faults() { 2 } else { 0 } {
+                pause();
+                first.kill(&mut pause);
+            }
+            sending.into_iter().map(|sender| sender.join().unwrap()).sum()
+        });
+
+        let now = wait_for(&format!("the counters to explain {sent} frames"), || {
+            let now = self.frame_counts(control);
+            let explained = now.written + now.dropped - before.written - before.dropped;
+            (explained >= sent && now.queued == 0).then(|| self.frame_counts(control))
+        });
+        let (written, dropped) = (now.written - before.written, now.dropped - before.dropped);
+        assert_eq!(written + dropped, sent, "from {before:?} to {now:?}");
+        if self.route.front != Udp {
+            assert_eq!(
+                dropped,
+                now.unfinished - before.unfinished,
+                "a stream is paused, not dropped"
+            );
+        }
+        let to_first = now.written_to_first - before.written_to_first;
+        let at_others = || others.iter().map(Collector::count).sum::<u64>();
+        wait_until("the written frames to arrive", || {
+            at_others() >= written - to_first
+                && (self.has_server_faults() || first.count() >= to_first)
+        });
+        if self.has_server_faults() {
+            // So that nothing of this round can arrive in the next.
+            first.kill(|| ());
+        }
+        assert!(at_others() == written - to_first && first.count() <= to_first, "{now:?}");
+        self.check_frames(&senders);
+        if self.route.front == Udp {
+            control.kill_all(&self.name());
+        }
+    }
+}
