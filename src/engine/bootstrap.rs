@@ -8,10 +8,10 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::channel::addresses::Addresses;
-use super::channel::closing::CloseMode;
 use super::channel::flow::Pause;
 use super::channel::group::{Membership, Profile};
-use super::channel::{Channel, ChannelId, Role, State};
+use super::channel::state::{CloseMode, Flags, Lifecycle, Phase};
+use super::channel::{Channel, ChannelId, Role};
 use super::event_loop::EventLoop;
 use super::transport::{LocalPort, Stream, Transport};
 use crate::stats::{CloseReason, Stat};
@@ -95,7 +95,8 @@ impl Bootstrap {
                 Membership::new(&self.profile),
                 event_loop.now(),
             );
-            channel.state = State::CONNECTING;
+            channel.lifecycle = Lifecycle::new(Phase::Connecting);
+            channel.flags = Flags::empty();
             channel.paused = Pause::CONNECTING;
             if let Remote::Tcp(address) | Remote::Udp(address) = remote {
                 channel.peer = Some(*address);
@@ -180,8 +181,8 @@ impl EventLoop {
     pub(super) fn check_connect(&mut self, id: ChannelId) {
         let channel = &mut self.channels[id];
         let error = channel
-            .state
-            .contains(State::ERROR_PENDING)
+            .flags
+            .contains(Flags::ERROR_PENDING)
             .then(|| channel.transport.take_error())
             .flatten();
         match error {
@@ -192,7 +193,9 @@ impl EventLoop {
                     io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe
                 ) =>
             {
-                channel.state.set(State::WAS_RESET, error.kind() == io::ErrorKind::ConnectionReset);
+                if error.kind() == io::ErrorKind::ConnectionReset {
+                    channel.lifecycle.note_reset();
+                }
                 self.finish_connect(id, Ok(()));
             }
             Some(error) => self.finish_connect(id, Err(error)),
@@ -207,7 +210,8 @@ impl EventLoop {
         self.stop_supervising(id);
         if outcome.is_ok() {
             let channel = &mut self.channels[id];
-            channel.state = (channel.state - State::CONNECTING) | State::WRITABLE;
+            channel.lifecycle.connected();
+            channel.flags |= Flags::WRITABLE;
             channel.counters().add(Stat::Opened, 1);
         } else {
             self.close_at_head(id, CloseReason::ConnectFailed, CloseMode::Graceful);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll};
 
-use super::channel::State;
+use super::channel::state::Flags;
 use super::event_loop::{EventLoop, LoopSettings};
 use super::group::{LoopHandle, RemoteTask};
 
@@ -81,7 +81,7 @@ impl LoopDriver {
         for _ in 0..event_loop.ready.len() {
             let Some(id) = event_loop.ready.pop_front() else { break };
             if let Some(channel) = event_loop.channels.get_mut(id) {
-                channel.state -= State::IN_READY_LIST;
+                channel.flags -= Flags::IN_READY_LIST;
                 event_loop.serve(id);
                 event_loop.run_deferred();
             }
@@ -105,7 +105,7 @@ impl LoopDriver {
         }
         while let Some(id) = event_loop.dirty.pop_front() {
             if let Some(channel) = event_loop.channels.get_mut(id) {
-                channel.state -= State::IN_DIRTY_LIST;
+                channel.flags -= Flags::IN_DIRTY_LIST;
                 event_loop.write_out(id);
                 event_loop.run_deferred();
             }

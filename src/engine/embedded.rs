@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::channel::addresses::Addresses;
 use super::channel::group::{Membership, Profile};
-use super::channel::{Channel, ChannelId, Role, State};
+use super::channel::state::Flags;
+use super::channel::{Channel, ChannelId, Role};
 use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::pipeline::Pipeline;
@@ -165,7 +166,7 @@ impl EmbeddedChannel {
 
     fn wake(&mut self) {
         if let Some(channel) = self.event_loop.channels.get_mut(self.id) {
-            channel.state |= State::READABLE | State::WRITABLE;
+            channel.flags |= Flags::READABLE | Flags::WRITABLE;
             self.event_loop.make_ready(self.id);
             self.event_loop.mark_dirty(self.id);
         }

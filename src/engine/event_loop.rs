@@ -11,8 +11,9 @@ use mio::Poll;
 
 use super::budget::Budget;
 use super::channel::buffers::READ_BUFFER;
+use super::channel::state::Flags;
 use super::channel::table::Channels;
-use super::channel::{Channel, ChannelId, State};
+use super::channel::{Channel, ChannelId};
 use super::group::LoopHandle;
 use super::pipeline::dispatch::Deferred;
 use super::timers::Timers;
@@ -123,18 +124,18 @@ impl EventLoop {
 
     #[inline]
     pub(super) fn make_ready(&mut self, id: ChannelId) {
-        let state = &mut self.channels[id].state;
-        if !state.contains(State::IN_READY_LIST) {
-            *state |= State::IN_READY_LIST;
+        let flags = &mut self.channels[id].flags;
+        if !flags.contains(Flags::IN_READY_LIST) {
+            *flags |= Flags::IN_READY_LIST;
             self.ready.push_back(id);
         }
     }
 
     #[inline]
     pub(super) fn mark_dirty(&mut self, id: ChannelId) {
-        let state = &mut self.channels[id].state;
-        if !state.contains(State::IN_DIRTY_LIST) {
-            *state |= State::IN_DIRTY_LIST;
+        let flags = &mut self.channels[id].flags;
+        if !flags.contains(Flags::IN_DIRTY_LIST) {
+            *flags |= Flags::IN_DIRTY_LIST;
             self.dirty.push_back(id);
         }
     }

@@ -9,11 +9,11 @@ use socket2::Socket;
 use super::bootstrap::StreamOptions;
 use super::channel::addresses::{Addresses, Peer};
 use super::channel::attributes::Attributes;
-use super::channel::closing::CloseMode;
 use super::channel::flow::Pause;
 use super::channel::group::{Membership, Profile};
 use super::channel::promise::Pending;
-use super::channel::{Channel, ChannelId, Role, State};
+use super::channel::state::{CloseMode, Flags};
+use super::channel::{Channel, ChannelId, Role};
 use super::event_loop::EventLoop;
 use super::group::{EventLoopGroup, LoopHandle};
 use super::pipeline::{Initializer, Pipeline};
@@ -171,7 +171,7 @@ impl EventLoop {
         const ROUNDS: usize = 256;
         for _ in 0..ROUNDS {
             let Some(channel) = self.channels.get_mut(id) else { return };
-            channel.state |= State::READABLE;
+            channel.flags |= Flags::READABLE;
             self.serve(id);
             if self.channel(id).is_none_or(|channel| !channel.wants_input()) {
                 return;

@@ -3,45 +3,21 @@
 use std::io;
 
 use super::flow::Pause;
-use super::{Channel, ChannelId, Role, State};
+use super::state::{CloseMode, Flags, Output, Phase};
+use super::{Channel, ChannelId, Role};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::pipeline::Event;
 use crate::engine::pipeline::dispatch::Deferred;
 use crate::engine::transport::{Stream, Transport};
 use crate::stats::{CloseReason, Stat};
 
-/// How a channel closes. A coupled channel closes in the same mode as its partner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CloseMode {
-    /// Writes the queued output, then sends FIN. It gives up after the half-close timeout without progress.
-    Graceful,
-    /// Like `Graceful`, but gives up after a few seconds without progress.
-    GracefulBrief,
-    /// Writes the queued output, then sends a reset. It gives up after a few seconds without progress.
-    Reset,
-    /// Closes at once and discards what is queued. The peer sees a reset if that truncates the stream.
-    Immediate,
-    /// Like `Immediate`, but the peer always sees a reset.
-    Abort,
-}
-
-impl CloseMode {
-    fn is_immediate(self) -> bool {
-        matches!(self, Self::Immediate | Self::Abort)
-    }
-}
-
-fn is_clean_end(reason: CloseReason) -> bool {
-    matches!(reason, CloseReason::ClientClosed | CloseReason::ServerClosed)
-}
-
 impl Channel {
     pub(in crate::engine) fn ends_with_reset(&self) -> bool {
-        self.close_mode == CloseMode::Reset
+        self.lifecycle.close_mode() == CloseMode::Reset
     }
 
     fn ends_at_once(&self) -> bool {
-        self.close_mode.is_immediate()
+        self.lifecycle.close_mode().is_immediate()
     }
 
     /// Whether the other end must see a reset: a stream that was cut short must not look complete.
@@ -51,13 +27,15 @@ impl Channel {
         self.outbox.is_some()
             || self.ends_with_reset()
             || self.is_relay_cut_off()
-            || self.close_mode == CloseMode::Abort
+            || self.lifecycle.close_mode() == CloseMode::Abort
             || (is_local && self.ends_at_once())
     }
 
     /// Whether the daemon ends it before its partner has said all that it had to say.
     fn is_relay_cut_off(&self) -> bool {
-        self.state & (State::RELAYED | State::OUTPUT_DONE) == State::RELAYED && self.ends_at_once()
+        self.flags.contains(Flags::RELAYED)
+            && self.lifecycle.output() != Output::Ended
+            && self.ends_at_once()
     }
 }
 
@@ -70,9 +48,9 @@ impl EventLoop {
         else {
             return;
         };
-        channel.reason.get_or_insert(reason);
+        channel.lifecycle.note_reason(reason);
         if channel.accepts_writes() {
-            channel.state |= State::OUTPUT_ENDING;
+            channel.lifecycle.request_fin();
             channel.last_write = now;
             self.mark_dirty(id);
         }
@@ -86,24 +64,19 @@ impl EventLoop {
     ) {
         let now = self.now();
         let Some(channel) = self.channels.get_mut(id) else { return };
-        let immediate = mode.is_immediate();
-        if channel.state.contains(State::RELEASING) || (channel.is_closing() && !immediate) {
+        let before = channel.lifecycle.phase();
+        if !channel.lifecycle.close(reason, mode) {
             return;
         }
-        if channel.reason.is_none() || !is_clean_end(reason) {
-            channel.reason = Some(reason);
-        }
-        channel.close_mode = mode;
-        if !channel.is_closing() {
-            channel.state |= State::CLOSING;
+        if before != Phase::Closing {
             self.deferred.push_back(Deferred::Deactivate(id));
         }
-        if immediate || channel.state.contains(State::CONNECTING) {
+        if mode.is_immediate() || before == Phase::Connecting {
             return self.release_soon(id);
         }
         channel.paused = Pause::empty();
         channel.last_write = now;
-        channel.state |= State::OUTPUT_ENDING;
+        channel.lifecycle.request_fin();
         self.stop_supervising(id);
         self.make_ready(id);
         self.mark_dirty(id);
@@ -113,11 +86,11 @@ impl EventLoop {
     pub(in crate::engine) fn end_input(&mut self, id: ChannelId) {
         let now = self.now();
         let channel = &mut self.channels[id];
-        channel.state |= State::INPUT_DONE;
+        channel.lifecycle.end_input();
         channel.last_read = now;
         if !channel.is_closing() {
             let reason = channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed);
-            channel.reason.get_or_insert(reason);
+            channel.lifecycle.note_reason(reason);
             self.fire(id, Event::InputClosed);
         }
         self.mark_dirty(id);
@@ -145,16 +118,14 @@ impl EventLoop {
     }
 
     pub(in crate::engine) fn release_soon(&mut self, id: ChannelId) {
-        let state = &mut self.channels[id].state;
-        if !state.contains(State::RELEASING) {
-            *state |= State::RELEASING;
+        if self.channels[id].lifecycle.release() {
             self.deferred.push_back(Deferred::Release(id));
         }
     }
 
     /// Counts bytes that will never arrive. They are logged when the channel goes.
     pub(in crate::engine) fn count_lost(&mut self, id: ChannelId, bytes: usize) {
-        if bytes > 0 && !self.channels[id].state.contains(State::EXPENDABLE) {
+        if bytes > 0 && !self.channels[id].flags.contains(Flags::EXPENDABLE) {
             self.channels[id].extras().lost_bytes += bytes;
             self.count_for_client(id, Stat::LostBytes, bytes);
         }
@@ -190,7 +161,7 @@ impl EventLoop {
         self.drop_handlers(id);
         self.detach_transport(id, abrupt);
         let Some(mut channel) = self.channels.remove(id) else { return };
-        if let Some(reason) = channel.reason {
+        if let Some(reason) = channel.close_reason() {
             channel.counters().add(reason, 1);
         }
         let Some(extras) = &mut channel.extras else { return };
@@ -209,7 +180,7 @@ impl EventLoop {
 fn log_errors(channel: &Channel) {
     let Some(extras) = &channel.extras else { return };
     let (on, peer, lost_bytes) = (channel.group().name(), channel.peer(), extras.lost_bytes);
-    let reason = channel.reason.map(tracing::field::display);
+    let reason = channel.close_reason().map(tracing::field::display);
     let side = if channel.role == Role::Server { "server" } else { "client" };
     let carried_data = channel.totals.bytes_in + channel.totals.bytes_out > 0;
     match &extras.error {

@@ -3,9 +3,9 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use super::closing::CloseMode;
 use super::flow::Pause;
-use super::{Channel, ChannelId, State};
+use super::state::{CloseMode, Flags, Input, Phase};
+use super::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::timers::Action;
 use crate::engine::transport::Transport;
@@ -34,19 +34,18 @@ impl Channel {
 
     /// How long it may now go without progress.
     fn current_timeout(&self) -> Option<Duration> {
-        let half_closed =
-            State::INPUT_DONE | State::OUTPUT_ENDING | State::OUTPUT_DONE | State::HUNG_UP;
-        if self.ends_with_reset() || self.close_mode == CloseMode::GracefulBrief {
+        let half_closed = self.lifecycle.is_half_closed() || self.flags.contains(Flags::HUNG_UP);
+        if self.ends_with_reset() || self.lifecycle.close_mode() == CloseMode::GracefulBrief {
             Some(BRIEF_TIMEOUT)
         } else if self.is_closing() || matches!(self.transport, Transport::Session(_)) {
             self.timeout
         } else if self.paused.intersects(Pause::QUEUE | Pause::CONNECTING) {
             // It waits for us, and what it sent is still to be read.
             None
-        } else if self.state.intersects(State::ERROR_PENDING | State::WAS_RESET) {
+        } else if self.has_pending_error() {
             Some(BRIEF_TIMEOUT)
         } else {
-            self.timeout.filter(|_| self.state.intersects(half_closed))
+            self.timeout.filter(|_| half_closed)
         }
     }
 }
@@ -109,7 +108,7 @@ impl EventLoop {
         let now = self.now();
         let Some(channel) = self.channels.get_mut(id) else { return };
         channel.timer = None;
-        if channel.state.contains(State::CONNECTING) {
+        if channel.lifecycle.phase() == Phase::Connecting {
             return self.finish_connect(
                 id,
                 Err(io::Error::new(io::ErrorKind::TimedOut, "connect timed out")),
@@ -156,7 +155,7 @@ impl EventLoop {
         let done = if channel.ends_with_reset() {
             flushed && self.notice_slow_reader(id) == 0
         } else {
-            flushed && channel.state.contains(State::INPUT_DONE)
+            flushed && channel.lifecycle.input() == Input::Ended
         };
         if done {
             self.release_soon(id);
@@ -171,7 +170,7 @@ impl EventLoop {
             self.release_soon(id);
         } else if channel.is_datagram() {
             self.close(id, CloseReason::SessionTimeout, CloseMode::Graceful);
-        } else if channel.state.intersects(State::ERROR_PENDING | State::WAS_RESET) {
+        } else if channel.has_pending_error() {
             let partner = channel.partner;
             self.count_lost(id, channel.transport.unread());
             self.fail(id, io::ErrorKind::ConnectionReset.into());

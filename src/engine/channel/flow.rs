@@ -1,6 +1,7 @@
 //! Flow control: pausing input, water marks on output, and coupling two channels.
 
-use super::{ChannelId, State};
+use super::ChannelId;
+use super::state::Flags;
 use crate::engine::buffer_pool;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::pipeline::dispatch::Deferred;
@@ -38,7 +39,7 @@ impl EventLoop {
         };
         channel.paused -= reason;
         channel.last_read = now;
-        if channel.paused.is_empty() && channel.state.contains(State::READABLE) {
+        if channel.paused.is_empty() && channel.flags.contains(Flags::READABLE) {
             self.make_ready(id);
         }
     }
@@ -70,7 +71,7 @@ impl EventLoop {
     /// open as soon as the kernel does, which is before the two sides can be coupled.
     pub fn mark_relayed(&mut self, id: ChannelId) {
         if let Some(channel) = self.channels.get_mut(id) {
-            channel.state |= State::RELAYED;
+            channel.flags |= Flags::RELAYED;
         }
     }
 
@@ -79,12 +80,12 @@ impl EventLoop {
     pub(in crate::engine) fn outbox_changed(&mut self, id: ChannelId, before: usize) {
         let channel = &mut self.channels[id];
         let queued = channel.queued();
-        let above = channel.state.contains(State::ABOVE_WATER);
+        let above = channel.flags.contains(Flags::ABOVE_WATER);
         // Bytes in a pipe are always past the mark: nothing more can be spliced behind them.
         let spliced = channel.outbox.as_ref().is_some_and(|outbox| outbox.pipe.is_some());
         let mark = if above { channel.profile().low_water } else { channel.profile().high_water };
         if above != (spliced || queued > mark) {
-            channel.state.toggle(State::ABOVE_WATER);
+            channel.flags.toggle(Flags::ABOVE_WATER);
             self.deferred.push_back(Deferred::WritabilityChanged(id));
         }
         let mut unused_capacity = 0;

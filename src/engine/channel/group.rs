@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::ChannelId;
-use super::closing::CloseMode;
 use super::flow::Pause;
+use super::state::CloseMode;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::group::LoopHandle;
 use crate::stats::{CloseReason, Counters};

@@ -9,6 +9,7 @@ pub(super) mod flow;
 pub(super) mod group;
 pub(super) mod pacing;
 pub(super) mod promise;
+pub(super) mod state;
 pub(super) mod table;
 
 use std::net::SocketAddr;
@@ -18,11 +19,11 @@ use std::time::{Duration, Instant};
 use self::addresses::{Addresses, Peer, canonical};
 use self::attributes::Attributes;
 use self::buffers::{Outbox, ReadSizer};
-use self::closing::CloseMode;
 use self::flow::Pause;
 use self::group::{ChannelGroup, Membership, Profile};
 use self::pacing::Pacer;
 use self::promise::Promises;
+use self::state::{CloseMode, Flags, Input, Lifecycle, Phase};
 use crate::engine::pipeline::Pipeline;
 use crate::engine::timers::TimerId;
 use crate::engine::transport::Transport;
@@ -61,37 +62,6 @@ pub struct Totals {
     pub frames_out: u64,
 }
 
-bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct State: u32 {
-        /// Edges come once, so readiness is remembered until a call would block.
-        const READABLE = 1;
-        const WRITABLE = 1 << 1;
-        /// The peer's FIN or reset has arrived, perhaps behind unread data.
-        const HUNG_UP = 1 << 2;
-        const ERROR_PENDING = 1 << 3;
-        const SAW_URGENT = 1 << 4;
-        const CONNECTING = 1 << 6;
-        const INPUT_DONE = 1 << 7;
-        /// FIN follows the queued output.
-        const OUTPUT_ENDING = 1 << 8;
-        const OUTPUT_DONE = 1 << 9;
-        /// A write took the reset, so the end that a read will report is not a clean one.
-        const WAS_RESET = 1 << 10;
-        /// Handlers are done with it; the socket may still be flushing.
-        const CLOSING = 1 << 11;
-        const RELEASING = 1 << 12;
-        const IN_DIRTY_LIST = 1 << 13;
-        const IN_READY_LIST = 1 << 14;
-        const ABOVE_WATER = 1 << 15;
-        const EDIT_PENDING = 1 << 16;
-        /// See [`Channel::mark_expendable`].
-        const EXPENDABLE = 1 << 17;
-        /// One side of a relayed connection, even while it has no partner.
-        const RELAYED = 1 << 18;
-    }
-}
-
 /// What few channels need, kept apart so that an idle connection stays small.
 #[derive(Default)]
 pub(super) struct Extras {
@@ -115,11 +85,10 @@ pub(super) struct Extras {
 pub struct Channel {
     pub(super) transport: Transport,
     pub(super) role: Role,
-    pub(super) state: State,
+    pub(super) flags: Flags,
     pub(super) paused: Pause,
     pub(super) sizer: ReadSizer,
-    pub(super) reason: Option<CloseReason>,
-    pub(super) close_mode: CloseMode,
+    pub(super) lifecycle: Lifecycle,
     /// `None` while its handlers run.
     pub(super) pipeline: Option<Pipeline>,
     pub(super) outbox: Option<Box<Outbox>>,
@@ -149,11 +118,10 @@ impl Channel {
         Self {
             transport,
             role,
-            state: State::WRITABLE,
+            flags: Flags::WRITABLE,
             paused: Pause::empty(),
             sizer: ReadSizer::new(),
-            reason: None,
-            close_mode: CloseMode::Graceful,
+            lifecycle: Lifecycle::new(Phase::Open),
             pipeline: Some(Pipeline::default()),
             outbox: None,
             extras: None,
@@ -247,11 +215,11 @@ impl Channel {
 
     /// False from the high-water mark down to the low one.
     pub fn is_writable(&self) -> bool {
-        !self.state.contains(State::ABOVE_WATER)
+        !self.flags.contains(Flags::ABOVE_WATER)
     }
 
     pub fn is_closing(&self) -> bool {
-        self.state.contains(State::CLOSING)
+        self.lifecycle.is_closing()
     }
 
     /// Whether the daemon, and not the peer, decides where the input ends.
@@ -260,16 +228,16 @@ impl Channel {
     }
 
     pub fn accepts_writes(&self) -> bool {
-        !self.state.intersects(State::CLOSING | State::OUTPUT_ENDING | State::OUTPUT_DONE)
+        self.lifecycle.accepts_writes()
     }
 
     pub fn close_reason(&self) -> Option<CloseReason> {
-        self.reason
+        self.lifecycle.reason()
     }
 
     /// How it is closing. `Graceful` while it is open.
     pub fn close_mode(&self) -> CloseMode {
-        self.close_mode
+        self.lifecycle.close_mode()
     }
 
     /// Output that the kernel has not taken yet.
@@ -299,7 +267,7 @@ impl Channel {
     /// Declares that nobody wants its input, and that its writer accounts for unsent output, so
     /// neither counts as lost when it closes.
     pub fn mark_expendable(&mut self) {
-        self.state |= State::EXPENDABLE;
+        self.flags |= Flags::EXPENDABLE;
     }
 
     /// For a pipeline that cannot splice, and holds no more than a read when it stalls. Fewer reads
@@ -311,6 +279,11 @@ impl Channel {
     /// For a pipeline whose output can be many times its input.
     pub fn cap_reads(&mut self, bytes: usize) {
         self.sizer.cap(bytes);
+    }
+
+    /// Whether the socket has reported an error or a reset that no read has reached yet.
+    pub(super) fn has_pending_error(&self) -> bool {
+        self.flags.contains(Flags::ERROR_PENDING) || self.lifecycle.input() == Input::Reset
     }
 
     pub(super) fn profile(&self) -> &Profile {

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use super::message::Message;
 use super::{Edit, Entry, Event, HandlerState, Inbound, Outbound, Pipeline};
-use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::flow::Pause;
-use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::channel::state::{CloseMode, Flags};
+use crate::engine::channel::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::Accepted;
 use crate::engine::timers::Action;
@@ -151,7 +151,7 @@ impl Context<'_> {
 
     /// Whether an edit waits for this dispatch to end. A decoder then stops, and keeps the rest of its input.
     pub fn is_edit_pending(&self) -> bool {
-        self.channel().state.contains(State::EDIT_PENDING)
+        self.channel().flags.contains(Flags::EDIT_PENDING)
     }
 
     pub fn count_frames_in(&mut self, frames: usize) {

@@ -6,9 +6,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::context::{Context, OutboundContext};
 use super::message::Message;
 use super::{Edit, Entry, Event, Inbound, Pipeline};
-use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::flow::Pause;
-use crate::engine::channel::{ChannelId, Role, State};
+use crate::engine::channel::state::{CloseMode, Flags};
+use crate::engine::channel::{ChannelId, Role};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::timers::TimerId;
 use crate::stats::{CloseReason, Counter};
@@ -59,7 +59,7 @@ impl EventLoop {
 
     pub fn edit(&mut self, id: ChannelId, edit: Edit) {
         if let Some(channel) = self.channels.get_mut(id) {
-            channel.state |= State::EDIT_PENDING;
+            channel.flags |= Flags::EDIT_PENDING;
             self.defer(move |event_loop| event_loop.edit_now(id, edit));
         }
     }
@@ -182,8 +182,9 @@ impl EventLoop {
     }
 
     pub(in crate::engine) fn start_now(&mut self, id: ChannelId, handlers: Pipeline) {
-        let closed =
-            self.channel(id).and_then(|channel| channel.reason.filter(|_| channel.is_closing()));
+        let closed = self
+            .channel(id)
+            .and_then(|channel| channel.close_reason().filter(|_| channel.is_closing()));
         self.with_pipeline(id, |event_loop, pipeline| {
             event_loop.add_handlers(id, pipeline, 0, handlers);
             pipeline.call(event_loop, id, 0, |handler, ctx| handler.event(ctx, Event::Active));
@@ -209,7 +210,7 @@ impl EventLoop {
 
     fn edit_now(&mut self, id: ChannelId, edit: Edit) {
         self.with_pipeline(id, |event_loop, pipeline| {
-            event_loop.channels[id].state -= State::EDIT_PENDING;
+            event_loop.channels[id].flags -= Flags::EDIT_PENDING;
             let Some((index, replaces, addition)) = pipeline.locate(edit) else { return };
             let leaving = replaces.then(|| pipeline.take(index));
             event_loop.add_handlers(id, pipeline, index, addition);
@@ -226,8 +227,10 @@ impl EventLoop {
 
     /// Tells the handlers that the channel has closed, and drops them.
     pub(in crate::engine) fn deactivate(&mut self, id: ChannelId) {
-        let Some(reason) = self.channel(id).and_then(|channel| channel.reason) else { return };
-        let mode = self.channels[id].close_mode;
+        let Some(reason) = self.channel(id).and_then(|channel| channel.close_reason()) else {
+            return;
+        };
+        let mode = self.channels[id].close_mode();
         if let Some(error) =
             self.channels[id].extras.as_mut().and_then(|extras| extras.error.take())
         {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use self::context::{Context, OutboundContext};
 use self::message::Message;
-use crate::engine::channel::closing::CloseMode;
+use crate::engine::channel::state::CloseMode;
 use crate::engine::server_bootstrap::Accepted;
 use crate::engine::timers::TimerId;
 use crate::stats::CloseReason;

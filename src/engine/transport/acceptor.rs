@@ -11,10 +11,11 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
 use super::Transport;
+use crate::engine::channel::ChannelId;
 use crate::engine::channel::addresses::{Addresses, canonical};
 use crate::engine::channel::flow::Pause;
 use crate::engine::channel::group::Membership;
-use crate::engine::channel::{ChannelId, State};
+use crate::engine::channel::state::Flags;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::{Accepted, Bound, Connection, ServerBootstrap};
 
@@ -94,7 +95,7 @@ impl EventLoop {
             };
             let Transport::Acceptor(acceptor) = &channel.transport else { return };
             if accepted > 0 && !acceptor.has_clients() {
-                return self.channels[id].state -= State::READABLE;
+                return self.channels[id].flags -= Flags::READABLE;
             }
             let profile = &acceptor.bootstrap.child_profile;
             let join = || Membership::within(profile, acceptor.bootstrap.max_children);
@@ -110,7 +111,7 @@ impl EventLoop {
                     self.offer(id, Accepted::new(addresses, connection, membership));
                 }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    return self.channels[id].state -= State::READABLE;
+                    return self.channels[id].flags -= Flags::READABLE;
                 }
                 Err(error) if concerns_one_client(&error) => {}
                 Err(error) => return self.accept_later(id, &error),

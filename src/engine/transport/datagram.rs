@@ -8,9 +8,9 @@ use bytes::Buf;
 use super::Transport;
 use super::sys::{DatagramBatch, DatagramInfo, kernel_drops};
 use crate::engine::buffer_pool;
-use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::flow::Pause;
-use crate::engine::channel::{ChannelId, Role, State};
+use crate::engine::channel::state::{CloseMode, Flags};
+use crate::engine::channel::{ChannelId, Role};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::pipeline::message::{Frames, Message, Span};
 use crate::stats::{CloseReason, Dropped};
@@ -55,7 +55,7 @@ impl EventLoop {
         let count = match batch.receive(socket, most) {
             Ok(count) => count,
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                return channel.state -= State::READABLE;
+                return channel.flags -= Flags::READABLE;
             }
             Err(error) if is_shared => {
                 tracing::warn!(listener = %channel.group().name(), %error, "cannot receive datagrams");
@@ -65,13 +65,13 @@ impl EventLoop {
                 return;
             }
             Err(error) if is_path_mtu_notice(&error) => {
-                return channel.state -= State::ERROR_PENDING;
+                return channel.flags -= Flags::ERROR_PENDING;
             }
             Err(error) => return self.fail(id, error),
         };
         // A short batch has emptied the queue, unless an error cut it short.
-        if count < most && !channel.state.contains(State::ERROR_PENDING) {
-            channel.state -= State::READABLE;
+        if count < most && !channel.flags.contains(Flags::ERROR_PENDING) {
+            channel.flags -= Flags::READABLE;
         }
         if channel.partner.is_some() {
             self.watch_kernel_drops(id);
@@ -164,7 +164,7 @@ impl EventLoop {
         let now = self.now();
         let channel = &mut self.channels[id];
         let before = channel.queued();
-        let Some(mut outbox) = channel.outbox.take_if(|_| channel.state.contains(State::WRITABLE))
+        let Some(mut outbox) = channel.outbox.take_if(|_| channel.flags.contains(Flags::WRITABLE))
         else {
             return;
         };
@@ -210,15 +210,15 @@ impl EventLoop {
         channel.outbox = Some(outbox);
         self.outbox_changed(id, before);
         if let Some(error) = failure {
-            if !self.channels[id].state.contains(State::EXPENDABLE) {
+            if !self.channels[id].flags.contains(Flags::EXPENDABLE) {
                 self.count_for_client(id, Dropped::SendFailed, unsent);
             }
             self.fail(id, error);
         } else if unsent > 0 {
-            self.channels[id].state -= State::WRITABLE;
+            self.channels[id].flags -= Flags::WRITABLE;
             self.schedule(RETRY, move |event_loop| {
                 if let Some(channel) = event_loop.channels.get_mut(id) {
-                    channel.state |= State::WRITABLE;
+                    channel.flags |= Flags::WRITABLE;
                     event_loop.mark_dirty(id);
                 }
             });

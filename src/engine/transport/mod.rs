@@ -35,7 +35,8 @@ pub(super) use sys::{DatagramBatch, DatagramInfo};
 pub use sys::{kernel_drops, release_free_memory};
 
 use super::channel::addresses::canonical;
-use super::channel::{Channel, ChannelId, State};
+use super::channel::state::{Flags, Input, Phase};
+use super::channel::{Channel, ChannelId};
 use super::event_loop::EventLoop;
 use super::pipeline::message::Message;
 use super::server_bootstrap::ServerBootstrap;
@@ -123,8 +124,9 @@ impl Transport {
 impl Channel {
     #[inline]
     pub(super) fn wants_input(&self) -> bool {
-        self.state.contains(State::READABLE)
-            && !self.state.intersects(State::INPUT_DONE | State::RELEASING)
+        self.flags.contains(Flags::READABLE)
+            && self.lifecycle.input() != Input::Ended
+            && self.lifecycle.phase() != Phase::Releasing
             && self.paused.is_empty()
     }
 }
@@ -153,27 +155,27 @@ impl EventLoop {
         let Some((id, channel)) = self.channels.by_token(event.token()) else { return };
         let is_exceptional = event.is_read_closed() || event.is_error() || event.is_priority();
         if is_exceptional {
-            channel.state |= State::READABLE;
-            channel.state.set(
-                State::HUNG_UP,
-                event.is_read_closed() || channel.state.contains(State::HUNG_UP),
+            channel.flags |= Flags::READABLE;
+            channel.flags.set(
+                Flags::HUNG_UP,
+                event.is_read_closed() || channel.flags.contains(Flags::HUNG_UP),
             );
             if event.is_error() || channel.transport.is_reset_locally() {
-                channel.state |= State::ERROR_PENDING;
+                channel.flags |= Flags::ERROR_PENDING;
             }
-            if event.is_priority() && !channel.state.contains(State::SAW_URGENT) {
-                channel.state |= State::SAW_URGENT;
+            if event.is_priority() && !channel.flags.contains(Flags::SAW_URGENT) {
+                channel.flags |= Flags::SAW_URGENT;
                 tracing::warn!(peer = %channel.peer(), "TCP urgent bytes are not part of the stream, and are not passed on");
             }
         } else if event.is_readable() {
-            channel.state |= State::READABLE;
+            channel.flags |= Flags::READABLE;
         }
         let unblocked = (event.is_writable() || event.is_write_closed())
-            && !channel.state.contains(State::WRITABLE);
+            && !channel.flags.contains(Flags::WRITABLE);
         if unblocked {
-            channel.state |= State::WRITABLE;
+            channel.flags |= Flags::WRITABLE;
         }
-        let connecting = channel.state.contains(State::CONNECTING);
+        let connecting = channel.lifecycle.phase() == Phase::Connecting;
         if is_exceptional || connecting || channel.wants_input() {
             self.make_ready(id);
         }
@@ -186,11 +188,11 @@ impl EventLoop {
     #[inline]
     pub(super) fn serve(&mut self, id: ChannelId) {
         let channel = &self.channels[id];
-        if channel.state.contains(State::RELEASING) {
+        if channel.lifecycle.phase() == Phase::Releasing {
             return;
         }
         match channel.transport {
-            Transport::Stream(_) if channel.state.contains(State::CONNECTING) => {
+            Transport::Stream(_) if channel.lifecycle.phase() == Phase::Connecting => {
                 self.check_connect(id)
             }
             Transport::Stream(_) => self.read_stream(id),
@@ -219,7 +221,7 @@ impl EventLoop {
     #[inline]
     pub(super) fn write_out(&mut self, id: ChannelId) {
         let channel = &self.channels[id];
-        if channel.state.intersects(State::RELEASING | State::CONNECTING) {
+        if matches!(channel.lifecycle.phase(), Phase::Connecting | Phase::Releasing) {
             return;
         }
         if let Transport::Stream(_) = channel.transport {

@@ -10,7 +10,8 @@ use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 
 use super::Transport;
 use crate::engine::buffer_pool;
-use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::channel::state::Flags;
+use crate::engine::channel::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
 use crate::stats::Stat;
 
@@ -86,7 +87,7 @@ impl EventLoop {
         let source = &self.channels[id];
         // splice stops at an urgent byte, and cannot get past it.
         if !source.sizer.is_bulk()
-            || source.state.intersects(State::SAW_URGENT | State::ERROR_PENDING)
+            || source.flags.intersects(Flags::SAW_URGENT | Flags::ERROR_PENDING)
         {
             return None;
         }
@@ -113,7 +114,7 @@ impl EventLoop {
                     match outcome {
                         // An end is left to a plain read, which can tell it from an urgent byte.
                         Ok(_) | Err(Errno::EINTR | Errno::EINVAL | Errno::ENOMEM) => return None,
-                        Err(Errno::EAGAIN) => self.channels[id].state -= State::READABLE,
+                        Err(Errno::EAGAIN) => self.channels[id].flags -= Flags::READABLE,
                         Err(errno) => self.fail(id, errno.into()),
                     }
                     return Some(0);
@@ -122,7 +123,7 @@ impl EventLoop {
         // A short splice may only mean that the pipe has no slots left. Asking now, and not after the
         // write, leaves what arrives meanwhile to gather into a larger splice.
         if moved < PIPE_SIZE && source.trusts_short_reads() && source.transport.unread() == 0 {
-            source.state -= State::READABLE;
+            source.flags -= Flags::READABLE;
         }
         source.sizer.record(moved);
         source.count_read(moved, now);
@@ -150,12 +151,12 @@ impl EventLoop {
             // Each round moves bytes or ends the loop, and a pipe holds a bounded number.
             let written = match splice(&pipe.reader, None, socket, None, pipe.length, FLAGS) {
                 Ok(0) | Err(Errno::EAGAIN) => {
-                    channel.state -= State::WRITABLE;
+                    channel.flags -= Flags::WRITABLE;
                     return Ok(false);
                 }
                 // A splice that meets a reset midway reports its bytes and swallows the error. What
                 // is left cannot be told from a clean end, and an abort must not pass for one.
-                Err(Errno::EPIPE) if was_cut_short && !channel.state.contains(State::HUNG_UP) => {
+                Err(Errno::EPIPE) if was_cut_short && !channel.flags.contains(Flags::HUNG_UP) => {
                     return Err(Errno::ECONNRESET.into());
                 }
                 outcome => outcome?,

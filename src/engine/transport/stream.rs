@@ -14,9 +14,9 @@ use super::local::ResetFlag;
 use super::memory::Memory;
 use crate::engine::buffer_pool;
 use crate::engine::channel::buffers::DEFAULT_MAX_READ;
-use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::pacing::Direction;
-use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::channel::state::{CloseMode, Flags, Input, Output, Phase};
+use crate::engine::channel::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::pipeline::message::Message;
 use crate::stats::CloseReason;
@@ -80,7 +80,7 @@ impl Channel {
     /// a Unix socket, or after any of these flags, it can leave a FIN or more data behind.
     pub(super) fn trusts_short_reads(&self) -> bool {
         matches!(self.transport, Transport::Stream(Stream::Tcp(_)))
-            && !self.state.intersects(State::HUNG_UP | State::ERROR_PENDING | State::SAW_URGENT)
+            && !self.flags.intersects(Flags::HUNG_UP | Flags::ERROR_PENDING | Flags::SAW_URGENT)
     }
 
     fn input_allowance(&mut self) -> Option<&mut usize> {
@@ -96,8 +96,8 @@ impl EventLoop {
             return;
         };
         channel.extras().input_allowance = Some(channel.transport.unread());
-        channel.reason.get_or_insert(CloseReason::Shutdown);
-        channel.state |= State::READABLE;
+        channel.lifecycle.note_reason(CloseReason::Shutdown);
+        channel.flags |= Flags::READABLE;
         self.make_ready(id);
     }
 
@@ -115,14 +115,15 @@ impl EventLoop {
             self.run_deferred();
         }
         let channel = &self.channels[id];
-        if channel.state.contains(State::INPUT_DONE | State::ERROR_PENDING) {
+        if channel.lifecycle.input() == Input::Ended && channel.flags.contains(Flags::ERROR_PENDING)
+        {
             // No read is left to report it.
             let error = channel.transport.take_error();
             self.fail(id, error.unwrap_or_else(|| io::ErrorKind::BrokenPipe.into()));
-        } else if channel.state.intersects(State::HUNG_UP | State::ERROR_PENDING)
+        } else if channel.flags.intersects(Flags::HUNG_UP | Flags::ERROR_PENDING)
             && channel.is_paused()
         {
-            if channel.state.intersects(State::ERROR_PENDING | State::WAS_RESET) {
+            if channel.has_pending_error() {
                 self.stop_supervising(id);
             }
             self.watch_progress(id);
@@ -144,7 +145,7 @@ impl EventLoop {
             return 0;
         }
         match stream.receive(&mut self.read_buffer[..wanted]) {
-            Ok(0) if channel.state.contains(State::WAS_RESET) => {
+            Ok(0) if channel.lifecycle.input() == Input::Reset => {
                 self.fail(id, io::ErrorKind::ConnectionReset.into())
             }
             Ok(0) => self.end_input(id),
@@ -152,7 +153,7 @@ impl EventLoop {
                 let allowance =
                     channel.input_allowance().map(|left| *left = left.saturating_sub(read));
                 if read < wanted && allowance.is_none() && channel.trusts_short_reads() {
-                    channel.state -= State::READABLE;
+                    channel.flags -= Flags::READABLE;
                 }
                 channel.sizer.record(read);
                 channel.count_read(read, now);
@@ -169,7 +170,7 @@ impl EventLoop {
                 return read;
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                channel.state -= State::READABLE
+                channel.flags -= Flags::READABLE
             }
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) => self.fail(id, error),
@@ -214,7 +215,7 @@ impl EventLoop {
     #[inline]
     fn send(&mut self, id: ChannelId, more: &[u8]) -> io::Result<usize> {
         let now = self.now();
-        if !self.channels[id].state.contains(State::WRITABLE) || !self.drain_pipe(id)? {
+        if !self.channels[id].flags.contains(Flags::WRITABLE) || !self.drain_pipe(id)? {
             return Ok(0);
         }
         let channel = &self.channels[id];
@@ -244,7 +245,7 @@ impl EventLoop {
         }
         if written < offered {
             // A short write means a full buffer, after which the kernel owes us an edge.
-            channel.state -= State::WRITABLE;
+            channel.flags -= Flags::WRITABLE;
         } else if offered < total {
             self.mark_dirty(id);
         }
@@ -268,10 +269,7 @@ impl EventLoop {
                 self.charge(before, after);
             }
         }
-        if self.channels[id]
-            .state
-            .intersects(State::OUTPUT_ENDING | State::OUTPUT_DONE | State::INPUT_DONE)
-        {
+        if self.channels[id].lifecycle.is_half_closed() {
             self.advance_close(id);
         }
     }
@@ -279,11 +277,12 @@ impl EventLoop {
     /// A failed write ends that direction only, since a reply may still be readable.
     pub(super) fn write_failed(&mut self, id: ChannelId, error: io::Error) {
         let channel = &mut self.channels[id];
-        channel.state |= State::OUTPUT_DONE | State::READABLE;
+        channel.lifecycle.end_output();
+        channel.flags |= Flags::READABLE;
         if error.kind() != io::ErrorKind::BrokenPipe {
-            channel.state |= State::WAS_RESET;
+            channel.lifecycle.note_reset();
         }
-        let input_done = channel.state.contains(State::INPUT_DONE);
+        let input_done = channel.lifecycle.input() == Input::Ended;
         self.discard_output(id);
         if input_done {
             self.fail(id, error);
@@ -295,15 +294,14 @@ impl EventLoop {
     /// Takes a stream of which one direction has ended, or is to end, as far as it can go.
     fn advance_close(&mut self, id: ChannelId) {
         let channel = &mut self.channels[id];
-        if channel.state.contains(State::RELEASING) {
+        if channel.lifecycle.phase() == Phase::Releasing {
             return;
         }
-        let fin_is_due =
-            channel.state & (State::OUTPUT_ENDING | State::OUTPUT_DONE) == State::OUTPUT_ENDING;
+        let fin_is_due = channel.lifecycle.output() == Output::Ending;
         if fin_is_due && channel.outbox.is_none() && !channel.ends_with_reset() {
-            channel.state |= State::OUTPUT_DONE;
+            channel.lifecycle.end_output();
             // With the input done, the close that comes next sends the FIN.
-            if !channel.state.contains(State::INPUT_DONE)
+            if channel.lifecycle.input() != Input::Ended
                 && let Some(socket) = channel.transport.socket()
             {
                 // It fails only after a reset, which the next read reports.
@@ -312,7 +310,9 @@ impl EventLoop {
         }
         if channel.is_closing() {
             self.continue_closing(id);
-        } else if channel.state.contains(State::INPUT_DONE | State::OUTPUT_DONE) {
+        } else if channel.lifecycle.input() == Input::Ended
+            && channel.lifecycle.output() == Output::Ended
+        {
             let reason = channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed);
             self.close_at_head(id, reason, CloseMode::Graceful);
             self.release_soon(id);
