@@ -16,7 +16,7 @@ use super::pools::Pools;
 use super::sockets::Sockets;
 use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
 use crate::config::{ListenerPlan, Plan};
-use crate::engine::{Bound, ChannelId, EventLoopGroup, LoopHandle};
+use crate::engine::{Bound, EventLoopGroup, ServerChannel};
 use crate::stats::CloseReason;
 use crate::upstream::{Network, Pool, send};
 use crate::values::Address;
@@ -27,7 +27,7 @@ pub const STDIO_PORT: &str = "";
 /// A listening socket's channels.
 struct Serving {
     listener: String,
-    channels: Vec<(LoopHandle, ChannelId)>,
+    channels: Vec<ServerChannel>,
     drops: Vec<Arc<KernelDrops>>,
 }
 
@@ -174,16 +174,11 @@ impl Services {
             };
             let bootstrap = listener.bootstrap(&key.address, &around);
             if let Some(serving) = self.serving.get_mut(key) {
-                for (handle, id) in serving
-                    .channels
-                    .iter()
-                    .filter(|_| changed.contains(name) || serving.listener != *name)
-                {
-                    let (id, bootstrap) = (*id, bootstrap.clone());
-                    handle.execute(move |event_loop| {
-                        event_loop.reconfigure(id, bootstrap);
-                        event_loop.renew_sessions(id);
-                    });
+                if changed.contains(name) || serving.listener != *name {
+                    serving
+                        .channels
+                        .iter()
+                        .for_each(|channel| channel.reconfigure(bootstrap.clone()));
                 }
                 serving.listener.clone_from(name);
                 continue;
@@ -195,12 +190,7 @@ impl Services {
                 } else {
                     self.loops.boss.next()
                 };
-                binds.push((
-                    key,
-                    &listening.shown,
-                    handle.clone(),
-                    bootstrap.bind(handle, bound.clone()),
-                ));
+                binds.push((key, &listening.shown, bootstrap.bind(handle, bound.clone())));
             }
             let udp = listening
                 .bound
@@ -214,16 +204,16 @@ impl Services {
             );
         }
         let mut notes = Vec::new();
-        for (key, address, handle, pending) in binds {
+        for (key, address, pending) in binds {
             let Some(Serving { listener, channels, .. }) = self.serving.get_mut(key) else {
                 continue;
             };
             match pending.wait(PATIENCE).flatten() {
-                Ok(id) => {
+                Ok(channel) => {
                     if !matches!(&key.address, Address::Local(name) if name == STDIO_PORT) {
                         tracing::info!(%listener, %address, "listening");
                     }
-                    channels.push((handle, id));
+                    channels.push(channel);
                 }
                 Err(error) => {
                     notes.push(format!("listener `{listener}` cannot serve {address}: {error}"))
@@ -248,15 +238,9 @@ impl Services {
             let has_successor = reason == CloseReason::Shutdown
                 && !key.address.is_datagram()
                 && self.sockets.get(&key).is_some_and(|socket| socket.outlives_process());
-            for (handle, id) in serving.channels {
+            for channel in serving.channels {
                 let alive = alive.clone();
-                handle.execute(move |event_loop| {
-                    if !has_successor {
-                        event_loop.take_backlog(id);
-                    }
-                    event_loop.on_closed(id, |_, _| drop(alive));
-                    event_loop.stop_listening(id, reason);
-                });
+                channel.close(reason, !has_successor, || drop(alive));
             }
             stopped.insert(key);
         }

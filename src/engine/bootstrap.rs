@@ -11,9 +11,10 @@ use super::channel::addresses::Addresses;
 use super::channel::flow::Pause;
 use super::channel::group::{Membership, Profile};
 use super::channel::state::{CloseMode, Flags, Lifecycle, Phase};
-use super::channel::{Channel, ChannelId, Role};
+use super::channel::{Channel, ChannelId, Role, deadline};
 use super::event_loop::EventLoop;
-use super::transport::{LocalPort, Stream, Transport};
+use super::loop_core::LoopCore;
+use super::transport::{self, LocalPort, Stream, Transport};
 use crate::stats::{CloseReason, Stat};
 use crate::values::SocketOptions;
 
@@ -80,13 +81,13 @@ impl Bootstrap {
         Self { timeout, ..self }
     }
 
-    /// Starts to connect, and calls `listener` with the outcome, never before returning. The new channel
+    /// Starts to connect, and calls `callback` with the outcome, never before returning. The new channel
     /// reads nothing until [`EventLoop::start`] gives it handlers. Closing it cancels the connect.
     pub fn connect(
         &self,
         event_loop: &mut EventLoop,
         remote: &Remote,
-        listener: impl FnOnce(&mut EventLoop, io::Result<ChannelId>) + 'static,
+        callback: impl FnOnce(&mut EventLoop, io::Result<ChannelId>) + 'static,
     ) -> Option<ChannelId> {
         let opened = self.open(remote).and_then(|transport| {
             let mut channel = Channel::new(
@@ -101,23 +102,24 @@ impl Bootstrap {
             if let Remote::Tcp(address) | Remote::Udp(address) = remote {
                 channel.peer = Some(*address);
             }
-            event_loop.register(channel)
+            transport::register(event_loop, channel)
         });
         let id = match opened {
             Ok(id) => id,
             Err(error) => {
-                event_loop.defer(|event_loop| listener(event_loop, Err(error)));
+                event_loop.defer(|event_loop| callback(event_loop, Err(error)));
                 return None;
             }
         };
-        event_loop.channels[id].extras().promises.connect = Some(Box::new(listener));
         if let (Remote::Tcp(_), Some(idle)) = (remote, self.options.keepalive) {
-            event_loop.enable_keepalive_later(id, idle);
+            enable_keepalive_later(event_loop, id, idle);
         }
+        let (channel, core) = (&mut event_loop.channels[id], &mut event_loop.core);
+        channel.extras().promises.connect = Some(Box::new(callback));
         match (remote, self.timeout) {
-            (Remote::Tcp(_), Some(timeout)) => event_loop.supervise_in(id, timeout),
+            (Remote::Tcp(_), Some(timeout)) => deadline::set(channel, core, timeout),
             (Remote::Tcp(_), None) => {}
-            _ => event_loop.finish_connect(id, Ok(())),
+            _ => finish_connect(channel, core, Ok(())),
         }
         Some(id)
     }
@@ -155,69 +157,56 @@ impl Bootstrap {
     }
 }
 
-impl EventLoop {
-    /// Keepalive takes two system calls, which a connection that is gone in a moment need not pay.
-    fn enable_keepalive_later(&mut self, id: ChannelId, idle: Duration) {
-        const KEEPALIVE_DELAY: Duration = Duration::from_millis(20);
-        if self.awaiting_keepalive.is_empty() {
-            self.schedule(KEEPALIVE_DELAY, Self::enable_keepalives);
-        }
-        self.awaiting_keepalive.push((id, idle));
+/// Keepalive takes two system calls, so it is delayed, and short connections never pay for it.
+fn enable_keepalive_later(event_loop: &mut EventLoop, id: ChannelId, idle: Duration) {
+    const DELAY: Duration = Duration::from_millis(20);
+    if event_loop.awaiting_keepalive.is_empty() {
+        event_loop.schedule(DELAY, enable_keepalives);
     }
+    event_loop.awaiting_keepalive.push((id, idle));
+}
 
-    fn enable_keepalives(&mut self) {
-        for (id, idle) in self.awaiting_keepalive.drain(..) {
-            let options = StreamOptions { keepalive: Some(idle), ..StreamOptions::default() };
-            if let Some(socket) =
-                self.channels.get(id).and_then(|channel| channel.transport.socket())
-                && let Err(error) = options.apply_tcp(socket)
-            {
-                tracing::warn!(%error, "cannot turn keepalive on");
-            }
+fn enable_keepalives(event_loop: &mut EventLoop) {
+    for (id, idle) in event_loop.awaiting_keepalive.drain(..) {
+        let options = StreamOptions { keepalive: Some(idle), ..StreamOptions::default() };
+        if let Some(socket) =
+            event_loop.channels.get(id).and_then(|channel| channel.transport.socket())
+            && let Err(error) = options.apply_tcp(socket)
+        {
+            tracing::warn!(%error, "cannot turn keepalive on");
         }
     }
+}
 
-    /// A connecting socket has had its first event.
-    pub(super) fn check_connect(&mut self, id: ChannelId) {
-        let channel = &mut self.channels[id];
-        let error = channel
-            .flags
-            .contains(Flags::ERROR_PENDING)
-            .then(|| channel.transport.take_error())
-            .flatten();
-        match error {
-            // The server did accept, and may have sent something before its reset.
-            Some(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe
-                ) =>
-            {
-                if error.kind() == io::ErrorKind::ConnectionReset {
-                    channel.lifecycle.note_reset();
-                }
-                self.finish_connect(id, Ok(()));
-            }
-            Some(error) => self.finish_connect(id, Err(error)),
-            None => self.finish_connect(id, Ok(())),
+/// Handles the first event of a connecting socket.
+pub(super) fn check_connect(channel: &mut Channel, core: &mut LoopCore) {
+    let has_error = channel.flags.contains(Flags::ERROR_PENDING);
+    let outcome = match has_error.then(|| channel.transport.take_error()).flatten() {
+        // With these two errors the server did accept, and may have sent data before its reset.
+        Some(error) if error.kind() == io::ErrorKind::ConnectionReset => {
+            channel.lifecycle.note_reset();
+            Ok(())
         }
+        Some(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        Some(error) => Err(error),
+        None => Ok(()),
+    };
+    finish_connect(channel, core, outcome);
+}
+
+pub(super) fn finish_connect(channel: &mut Channel, core: &mut LoopCore, outcome: io::Result<()>) {
+    // So far the extras hold nothing else, and an idle connection should not pay for them.
+    let callback = channel.extras.take().and_then(|extras| extras.promises.connect);
+    deadline::cancel(channel, core);
+    if outcome.is_ok() {
+        channel.lifecycle.connected();
+        channel.flags |= Flags::WRITABLE;
+        channel.counters().add(Stat::Opened, 1);
+    } else {
+        channel.close(core, CloseReason::ConnectFailed, CloseMode::Graceful);
     }
-
-    pub(super) fn finish_connect(&mut self, id: ChannelId, outcome: io::Result<()>) {
-        let channel = &mut self.channels[id];
-        // So far the extras hold nothing else, and an idle connection should not pay for them.
-        let listener = channel.extras.take().and_then(|extras| extras.promises.connect);
-        self.stop_supervising(id);
-        if outcome.is_ok() {
-            let channel = &mut self.channels[id];
-            channel.lifecycle.connected();
-            channel.flags |= Flags::WRITABLE;
-            channel.counters().add(Stat::Opened, 1);
-        } else {
-            self.close_at_head(id, CloseReason::ConnectFailed, CloseMode::Graceful);
-        }
-        if let Some(listener) = listener {
-            self.defer(move |event_loop| listener(event_loop, outcome.map(|()| id)));
-        }
+    if let Some(callback) = callback {
+        let id = channel.id;
+        core.defer(move |event_loop| callback(event_loop, outcome.map(|()| id)));
     }
 }

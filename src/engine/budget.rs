@@ -1,12 +1,15 @@
 //! The process-wide limit on payload held in memory.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicIsize, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::channel::buffers::DEFAULT_MAX_READ;
 use super::channel::flow::Pause;
-use super::channel::{Channel, ChannelId};
-use super::event_loop::EventLoop;
+use super::channel::table::Channels;
+use super::channel::{ChannelId, pair};
+use super::event_loop::{EventLoop, LoopSettings};
+use super::loop_core::LoopCore;
 
 /// A loop keeps smaller changes to itself until its turn ends, by when most have cancelled out.
 const PUBLISH_STEP: usize = 256 << 10;
@@ -43,21 +46,38 @@ impl Budget {
     }
 }
 
-impl EventLoop {
-    /// Records that something on this loop now holds `after` bytes where it held `before`.
+/// One loop's account with the [`Budget`].
+pub(super) struct LocalBudget {
+    settings: Arc<LoopSettings>,
+    /// The change that has not been added to the shared total yet.
+    unpublished: isize,
+    /// Channels that the limit has paused.
+    paused: Vec<ChannelId>,
+}
+
+impl LocalBudget {
+    pub fn new(settings: Arc<LoopSettings>) -> Self {
+        Self { settings, unpublished: 0, paused: Vec::new() }
+    }
+
+    #[inline]
+    pub fn shared(&self) -> &Budget {
+        &self.settings.budget
+    }
+
     #[inline]
     pub fn charge(&mut self, before: usize, after: usize) {
         self.unpublished += after as isize - before as isize;
         if self.unpublished.unsigned_abs() >= PUBLISH_STEP {
-            self.publish_charges();
+            self.publish();
         }
     }
 
-    pub(super) fn publish_charges(&mut self) {
-        let (change, budget) = (std::mem::take(&mut self.unpublished), &self.settings.budget);
+    pub fn publish(&mut self) {
+        let (change, budget) = (std::mem::take(&mut self.unpublished), self.shared());
         if change != 0 {
             budget.used.fetch_add(change, Relaxed);
-            // A holder that backpressure has paused never asks to read.
+            // Report here too, because a channel that backpressure has paused never asks to read.
             if change > 0 && budget.used() > budget.limit() {
                 (budget.on_pressure)();
             }
@@ -65,60 +85,51 @@ impl EventLoop {
     }
 
     #[inline]
-    pub fn is_over_budget(&self) -> bool {
-        let budget = &self.settings.budget;
-        budget.used().saturating_add_signed(self.unpublished) > budget.limit()
+    pub fn is_exceeded(&self) -> bool {
+        self.shared().used().saturating_add_signed(self.unpublished) > self.shared().limit()
     }
+}
 
-    pub fn is_within_half_budget(&self) -> bool {
-        self.settings.budget.used() <= self.settings.budget.limit() / 2
+/// How much of `wanted` the channel may read now. At 0 it has been paused.
+#[inline]
+pub(super) fn affordable_read(
+    channels: &mut Channels,
+    core: &mut LoopCore,
+    id: ChannelId,
+    wanted: usize,
+) -> usize {
+    let budget = core.budget.shared();
+    if !core.budget.is_exceeded() {
+        // Allow larger reads only while memory is plentiful. A stalled client keeps the rest of its
+        // read, and an optimisation must not get clients closed.
+        let is_tight = wanted > DEFAULT_MAX_READ && budget.used() + wanted > budget.limit() / 16;
+        return if is_tight { DEFAULT_MAX_READ } else { wanted };
     }
-
-    /// What closing this channel, and with it its partner, would free.
-    pub fn held_by_pair(&self, id: ChannelId) -> usize {
-        let Some(channel) = self.channel(id) else { return 0 };
-        let partner = channel.partner.and_then(|partner| self.channel(partner));
-        let with_capacity = |channel: &Channel| {
-            channel.held() + channel.outbox.as_ref().map_or(0, |outbox| outbox.unused_capacity)
-        };
-        with_capacity(channel) + partner.map_or(0, with_capacity)
+    if pair::held(channels, id) == 0 {
+        // Report the pressure, because the channels that hold the memory may never try to read.
+        (budget.on_pressure)();
+        return wanted.min(MIN_READ);
     }
-
-    /// How much of `wanted` the channel may read now. At 0 it has been paused.
-    #[inline]
-    pub(super) fn affordable_read(&mut self, id: ChannelId, wanted: usize) -> usize {
-        if !self.is_over_budget() {
-            // Wide reads are a saving, for which a crowd of stalled clients must not be closed.
-            let budget = &self.settings.budget;
-            let is_tight =
-                wanted > DEFAULT_MAX_READ && budget.used() + wanted > budget.limit() / 16;
-            return if is_tight { DEFAULT_MAX_READ } else { wanted };
-        }
-        if self.held_by_pair(id) == 0 {
-            // Those who hold the memory may be silent, and so never be paused.
-            (self.settings.budget.on_pressure)();
-            return wanted.min(MIN_READ);
-        }
-        self.pause(id, Pause::MEMORY);
-        if self.paused_for_memory.is_empty() {
-            self.schedule(RECHECK, Self::recheck_budget);
-        }
-        self.paused_for_memory.push(id);
-        0
+    channels[id].paused |= Pause::MEMORY;
+    if core.budget.paused.is_empty() {
+        core.schedule(RECHECK, recheck);
     }
+    core.budget.paused.push(id);
+    0
+}
 
-    fn recheck_budget(&mut self) {
-        let over = self.is_over_budget();
-        for id in std::mem::take(&mut self.paused_for_memory) {
-            if over && self.held_by_pair(id) > 0 {
-                self.paused_for_memory.push(id);
-            } else {
-                self.resume(id, Pause::MEMORY);
-            }
+/// Resumes the paused channels that hold nothing now, or all of them if the limit is met again.
+fn recheck(event_loop: &mut EventLoop) {
+    let over = event_loop.is_over_budget();
+    for id in std::mem::take(&mut event_loop.core.budget.paused) {
+        if over && event_loop.held_by_pair(id) > 0 {
+            event_loop.core.budget.paused.push(id);
+        } else {
+            event_loop.resume(id, Pause::MEMORY);
         }
-        if !self.paused_for_memory.is_empty() {
-            (self.settings.budget.on_pressure)();
-            self.schedule(RECHECK, Self::recheck_budget);
-        }
+    }
+    if !event_loop.core.budget.paused.is_empty() {
+        (event_loop.core.budget.shared().on_pressure)();
+        event_loop.schedule(RECHECK, recheck);
     }
 }

@@ -11,6 +11,8 @@ use mio::{Events, Poll};
 use super::channel::state::Flags;
 use super::event_loop::{EventLoop, LoopSettings};
 use super::group::{LoopHandle, RemoteTask};
+use super::pipeline::dispatch::{run_deferred, run_task};
+use super::{timers, transport};
 
 const EVENTS_A_TURN: usize = 256;
 /// Tasks run in batches of this many between looks at the clock, and at least one batch a turn.
@@ -22,15 +24,21 @@ pub struct LoopDriver {
     events: Events,
     tasks: Receiver<RemoteTask>,
     has_tasks: bool,
+    settings: Arc<LoopSettings>,
 }
 
 impl LoopDriver {
     pub fn new(name: String, settings: Arc<LoopSettings>) -> io::Result<(Self, EventLoop)> {
         let poll = Poll::new()?;
         let (handle, tasks) = LoopHandle::new(name, &poll)?;
-        let event_loop = EventLoop::new(poll, handle, settings);
+        let event_loop = EventLoop::new(poll, handle, settings.clone());
         Ok((
-            Self { events: Events::with_capacity(EVENTS_A_TURN), tasks, has_tasks: false },
+            Self {
+                events: Events::with_capacity(EVENTS_A_TURN),
+                tasks,
+                has_tasks: false,
+                settings,
+            },
             event_loop,
         ))
     }
@@ -48,6 +56,7 @@ impl LoopDriver {
             Some(Duration::ZERO)
         } else {
             let next_timer = event_loop
+                .core
                 .timers
                 .next_deadline()
                 .map(|deadline| deadline.saturating_duration_since(Instant::now()));
@@ -58,77 +67,79 @@ impl LoopDriver {
         {
             tracing::error!(%error, "cannot poll for events");
         }
-        event_loop.now = Instant::now();
+        event_loop.core.now = Instant::now();
         // All readiness is noted before any handler runs, so no token can have changed its owner.
         for event in &self.events {
-            event_loop.note_readiness(event);
+            if let Some(channel) = event_loop.channels.by_token(event.token()) {
+                transport::note_readiness(channel, &mut event_loop.core, event);
+            }
         }
         self.work(event_loop);
     }
 
     pub(super) fn has_work(&self, event_loop: &EventLoop) -> bool {
-        self.has_tasks
-            || !(event_loop.ready.is_empty()
-                && event_loop.dirty.is_empty()
-                && event_loop.deferred.is_empty()
-                && event_loop.turn_end.is_empty())
+        self.has_tasks || event_loop.core.has_work() || !event_loop.turn_end.is_empty()
     }
 
     /// A turn, after its poll.
     pub(super) fn work(&mut self, event_loop: &mut EventLoop) {
-        event_loop.run_deferred();
+        run_deferred(event_loop);
         // A channel that uses up its budget goes to the back, and waits for the next turn.
-        for _ in 0..event_loop.ready.len() {
-            let Some(id) = event_loop.ready.pop_front() else { break };
+        for _ in 0..event_loop.core.ready.len() {
+            let Some(id) = event_loop.core.ready.pop_front() else { break };
             if let Some(channel) = event_loop.channels.get_mut(id) {
                 channel.flags -= Flags::IN_READY_LIST;
-                event_loop.serve(id);
-                event_loop.run_deferred();
+                transport::serve(event_loop, id);
+                run_deferred(event_loop);
             }
         }
         Self::write_dirty(event_loop);
         self.has_tasks |= event_loop.handle().take_notification();
         if self.has_tasks
-            || event_loop.timers.next_deadline().is_some_and(|deadline| deadline <= event_loop.now)
+            || event_loop
+                .core
+                .timers
+                .next_deadline()
+                .is_some_and(|deadline| deadline <= event_loop.core.now)
         {
             self.run_tasks(event_loop);
             Self::write_dirty(event_loop);
         }
-        event_loop.publish_charges();
+        event_loop.core.budget.publish();
     }
 
     fn write_dirty(event_loop: &mut EventLoop) {
         for _ in 0..event_loop.turn_end.len() {
             let Some(hook) = event_loop.turn_end.pop_front() else { break };
-            event_loop.catch_panic(|event_loop| hook.turn_end(event_loop));
-            event_loop.run_deferred();
+            run_task(event_loop, |event_loop| hook.turn_end(event_loop));
+            run_deferred(event_loop);
         }
-        while let Some(id) = event_loop.dirty.pop_front() {
+        while let Some(id) = event_loop.core.dirty.pop_front() {
             if let Some(channel) = event_loop.channels.get_mut(id) {
                 channel.flags -= Flags::IN_DIRTY_LIST;
-                event_loop.write_out(id);
-                event_loop.run_deferred();
+                transport::write(&mut event_loop.channels, &mut event_loop.core, id);
+                run_deferred(event_loop);
             }
         }
     }
 
     fn run_tasks(&mut self, event_loop: &mut EventLoop) {
-        let io_ratio = event_loop.settings.io_ratio.load(Ordering::Relaxed).clamp(1, 100);
+        let io_ratio = self.settings.io_ratio.load(Ordering::Relaxed).clamp(1, 100);
         let started = Instant::now();
         let allowed =
-            started.saturating_duration_since(event_loop.now) * (100 - io_ratio) / io_ratio;
+            started.saturating_duration_since(event_loop.core.now) * (100 - io_ratio) / io_ratio;
         loop {
             for _ in 0..TASK_BATCH {
-                let ran_timer = event_loop.run_due_timer();
-                event_loop.run_deferred();
+                let ran_timer = timers::run_due(event_loop);
+                run_deferred(event_loop);
                 let task = self.tasks.try_recv().ok();
                 self.has_tasks = task.is_some();
                 match task {
-                    Some(task) => event_loop.catch_panic(task),
+                    Some(task) => run_task(event_loop, task),
                     None if ran_timer => {}
                     None => return,
                 }
-                event_loop.run_deferred();
+                run_deferred(event_loop);
             }
             if io_ratio < 100 && started.elapsed() >= allowed {
                 return;

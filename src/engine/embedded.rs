@@ -13,7 +13,7 @@ use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::pipeline::Pipeline;
 use super::pipeline::message::{Frames, Message, Span};
-use super::transport::{Memory, Stream, Transport};
+use super::transport::{Memory, Stream, Transport, datagram};
 use crate::stats::{CloseReason, Counters};
 
 pub struct EmbeddedChannel {
@@ -91,8 +91,11 @@ impl EmbeddedChannel {
     /// them when it resumes.
     pub fn feed(&mut self, bytes: &[u8]) {
         if self.channel().is_some_and(Channel::is_datagram) {
-            self.event_loop
-                .deliver_datagram(self.id, Frames::bare(bytes, &[Span::bare(0..bytes.len())]));
+            datagram::deliver(
+                &mut self.event_loop,
+                self.id,
+                Frames::bare(bytes, &[Span::bare(0..bytes.len())]),
+            );
         } else {
             self.memory.borrow_mut().input.extend(bytes);
         }
@@ -120,14 +123,14 @@ impl EmbeddedChannel {
 
     /// Moves the clock, running each timer at its own deadline.
     pub fn advance(&mut self, by: Duration) {
-        let end = self.event_loop.now + by;
+        let end = self.event_loop.core.now + by;
         while let Some(deadline) =
-            self.event_loop.timers.next_deadline().filter(|&deadline| deadline <= end)
+            self.event_loop.core.timers.next_deadline().filter(|&deadline| deadline <= end)
         {
-            self.event_loop.now = self.event_loop.now.max(deadline);
+            self.event_loop.core.now = self.event_loop.core.now.max(deadline);
             self.run();
         }
-        self.event_loop.now = end;
+        self.event_loop.core.now = end;
     }
 
     /// Turns the loop until it has nothing left to do.
@@ -167,8 +170,8 @@ impl EmbeddedChannel {
     fn wake(&mut self) {
         if let Some(channel) = self.event_loop.channels.get_mut(self.id) {
             channel.flags |= Flags::READABLE | Flags::WRITABLE;
-            self.event_loop.make_ready(self.id);
-            self.event_loop.mark_dirty(self.id);
+            channel.make_ready(&mut self.event_loop.core);
+            channel.mark_dirty(&mut self.event_loop.core);
         }
         self.run();
     }

@@ -1,7 +1,11 @@
-//! The state of one thread's loop, as handlers, timers and tasks see it.
+//! One thread's loop, as handlers, timers and tasks see it. This file is its whole interface: each
+//! method finds a channel, and leaves the work to the module that owns it.
+//!
+//! A method that takes a [`ChannelId`] does nothing if that channel has gone, unless it says otherwise.
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
@@ -11,13 +15,18 @@ use mio::Poll;
 
 use super::budget::Budget;
 use super::channel::buffers::READ_BUFFER;
-use super::channel::state::Flags;
+use super::channel::flow::Pause;
+use super::channel::group::ChannelGroup;
+use super::channel::state::{CloseMode, Flags};
 use super::channel::table::Channels;
-use super::channel::{Channel, ChannelId};
+use super::channel::{Channel, ChannelId, pair};
 use super::group::LoopHandle;
-use super::pipeline::dispatch::Deferred;
-use super::timers::Timers;
-use super::transport::{DatagramBatch, PipePool};
+use super::loop_core::LoopCore;
+use super::pipeline::message::Message;
+use super::pipeline::{Edit, Event, Pipeline, dispatch};
+use super::timers::{Action, Repeat, TimerId};
+use super::transport;
+use crate::stats::{CloseReason, Counter};
 
 /// What all loops share. A reload may change the values.
 pub struct LoopSettings {
@@ -38,22 +47,12 @@ pub trait TurnEnd {
 }
 
 pub struct EventLoop {
-    pub(super) poll: Poll,
     pub(super) channels: Channels,
-    pub(super) timers: Timers,
-    pub(super) deferred: VecDeque<Deferred>,
-    /// Channels that may read without a new edge.
-    pub(super) ready: VecDeque<ChannelId>,
-    pub(super) dirty: VecDeque<ChannelId>,
-    /// Channels paused by the buffer limit.
-    pub(super) paused_for_memory: Vec<ChannelId>,
-    pub(super) awaiting_keepalive: Vec<(ChannelId, Duration)>,
+    pub(super) core: LoopCore,
+    pub(super) poll: Poll,
     pub(super) read_buffer: Box<[u8]>,
-    pub(super) datagram_batch: Option<Box<DatagramBatch>>,
-    pub(super) pipes: PipePool,
-    pub(super) settings: Arc<LoopSettings>,
-    pub(super) unpublished: isize,
-    pub(super) now: Instant,
+    /// Dialled channels whose keepalive is still to be enabled, with its idle time.
+    pub(super) awaiting_keepalive: Vec<(ChannelId, Duration)>,
     pub(super) turn_end: VecDeque<Rc<dyn TurnEnd>>,
     locals: Vec<Rc<dyn Any>>,
     handle: LoopHandle,
@@ -62,35 +61,88 @@ pub struct EventLoop {
 impl EventLoop {
     pub(super) fn new(poll: Poll, handle: LoopHandle, settings: Arc<LoopSettings>) -> Self {
         Self {
-            poll,
             channels: Channels::default(),
-            timers: Timers::default(),
-            deferred: VecDeque::new(),
-            ready: VecDeque::new(),
-            dirty: VecDeque::new(),
-            paused_for_memory: Vec::new(),
-            awaiting_keepalive: Vec::new(),
+            core: LoopCore::new(settings),
+            poll,
             read_buffer: vec![0; READ_BUFFER].into(),
-            datagram_batch: None,
-            pipes: PipePool::default(),
-            settings,
-            unpublished: 0,
-            now: Instant::now(),
+            awaiting_keepalive: Vec::new(),
             turn_end: VecDeque::new(),
             locals: Vec::new(),
             handle,
         }
     }
 
+    // Time and tasks.
+
     /// The time at which this turn began.
     #[inline]
     pub fn now(&self) -> Instant {
-        self.now
+        self.core.now
     }
 
     pub fn handle(&self) -> &LoopHandle {
         &self.handle
     }
+
+    /// Runs `task` as soon as no handler is on the stack.
+    pub fn defer(&mut self, task: impl FnOnce(&mut EventLoop) + 'static) {
+        self.core.defer(task);
+    }
+
+    pub fn schedule(
+        &mut self,
+        delay: Duration,
+        task: impl FnOnce(&mut EventLoop) + 'static,
+    ) -> TimerId {
+        self.core.schedule(delay, task)
+    }
+
+    /// Runs `task` in this turn, and then repeatedly until it returns `Break`.
+    pub fn repeat(
+        &mut self,
+        repeat: Repeat,
+        task: impl FnMut(&mut EventLoop) -> ControlFlow<()> + 'static,
+    ) {
+        self.core.timers.insert(self.core.now, Action::Periodic(repeat, Box::new(task)));
+    }
+
+    /// Does nothing for a timer that has run.
+    pub fn cancel(&mut self, id: TimerId) {
+        self.core.timers.cancel(id);
+    }
+
+    pub fn at_turn_end(&mut self, hook: Rc<dyn TurnEnd>) {
+        self.turn_end.push_back(hook);
+    }
+
+    /// This loop's one value of a type, for state that its channels share.
+    pub fn local<T: Default + 'static>(&mut self) -> Rc<T> {
+        self.locals.iter().find_map(|local| local.clone().downcast().ok()).unwrap_or_else(|| {
+            let local = Rc::new(T::default());
+            self.locals.push(local.clone());
+            local
+        })
+    }
+
+    // The buffer limit.
+
+    /// Records that something on this loop now holds `after` bytes where it held `before`.
+    #[inline]
+    pub fn charge(&mut self, before: usize, after: usize) {
+        self.core.budget.charge(before, after);
+    }
+
+    #[inline]
+    pub fn is_over_budget(&self) -> bool {
+        self.core.budget.is_exceeded()
+    }
+
+    pub fn is_within_half_budget(&self) -> bool {
+        let budget = self.core.budget.shared();
+        budget.used() <= budget.limit() / 2
+    }
+
+    // Finding channels.
 
     #[inline]
     pub fn channel(&self, id: ChannelId) -> Option<&Channel> {
@@ -109,34 +161,175 @@ impl EventLoop {
         self.channels.len()
     }
 
-    /// This loop's one value of a type, for state that its channels share.
-    pub fn local<T: Default + 'static>(&mut self) -> Rc<T> {
-        self.locals.iter().find_map(|local| local.clone().downcast().ok()).unwrap_or_else(|| {
-            let local = Rc::new(T::default());
-            self.locals.push(local.clone());
-            local
-        })
+    /// The group's channels on this loop. It scans all channels, because groups are visited rarely.
+    pub fn members(&self, group: &Arc<ChannelGroup>) -> Vec<ChannelId> {
+        self.channels()
+            .filter(|(_, channel)| Arc::ptr_eq(channel.group(), group))
+            .map(|(id, _)| id)
+            .collect()
     }
 
-    pub fn at_turn_end(&mut self, hook: Rc<dyn TurnEnd>) {
-        self.turn_end.push_back(hook);
+    // Pipelines.
+
+    /// Gives a connected channel its handlers, and tells them that it is active.
+    pub fn start(&mut self, id: ChannelId, pipeline: Pipeline) {
+        self.resume(id, Pause::CONNECTING);
+        self.defer(move |event_loop| dispatch::start(event_loop, id, pipeline));
     }
 
-    #[inline]
-    pub(super) fn make_ready(&mut self, id: ChannelId) {
-        let flags = &mut self.channels[id].flags;
-        if !flags.contains(Flags::IN_READY_LIST) {
-            *flags |= Flags::IN_READY_LIST;
-            self.ready.push_back(id);
+    /// Sends a user event through a channel's pipeline.
+    pub fn notify(&mut self, id: ChannelId, event: impl Any) {
+        self.defer(move |event_loop| dispatch::fire(event_loop, id, Event::User(&event)));
+    }
+
+    pub fn edit(&mut self, id: ChannelId, edit: Edit) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.flags |= Flags::EDIT_PENDING;
+            self.defer(move |event_loop| dispatch::edit(event_loop, id, edit));
         }
     }
 
+    // Output.
+
+    /// Writes from the tail of a channel's pipeline.
     #[inline]
-    pub(super) fn mark_dirty(&mut self, id: ChannelId) {
-        let flags = &mut self.channels[id].flags;
-        if !flags.contains(Flags::IN_DIRTY_LIST) {
-            *flags |= Flags::IN_DIRTY_LIST;
-            self.dirty.push_back(id);
+    pub fn write(&mut self, id: ChannelId, message: Message<'_>) {
+        dispatch::enter_at_tail(self, id, |ctx| ctx.write(message));
+    }
+
+    /// Queues output without passing it through any handler.
+    #[inline]
+    pub fn write_at_head(&mut self, id: ChannelId, message: Message<'_>) {
+        transport::queue(&mut self.channels, &mut self.core, id, message);
+    }
+
+    #[inline]
+    pub fn flush(&mut self, id: ChannelId) {
+        dispatch::enter_at_tail(self, id, |ctx| ctx.flush());
+    }
+
+    /// Flushes, and writes without waiting for the end of the turn.
+    pub fn flush_now(&mut self, id: ChannelId) {
+        self.flush(id);
+        if self.channel(id).is_some() {
+            transport::write(&mut self.channels, &mut self.core, id);
+        }
+    }
+
+    /// Calls `callback` with true once the kernel has taken all that has been written so far, or
+    /// with false if it never will. A channel that has gone counts as false.
+    pub fn on_flushed(
+        &mut self,
+        id: ChannelId,
+        callback: impl FnOnce(&mut EventLoop, bool) + 'static,
+    ) {
+        match self.channels.get_mut(id) {
+            Some(channel) if channel.outbox.is_some() => {
+                channel.extras().promises.flush.push(Box::new(callback))
+            }
+            channel => {
+                let flushed = channel.is_some_and(|channel| channel.accepts_writes());
+                self.defer(move |event_loop| callback(event_loop, flushed));
+            }
+        }
+    }
+
+    /// Returns the bytes that the peer has not acknowledged, and counts a change in them as write
+    /// progress. A slow reader can drain the kernel's buffer for long without making room for a write.
+    pub fn notice_slow_reader(&mut self, id: ChannelId) -> usize {
+        self.channels.get_mut(id).map_or(0, |channel| channel.poll_send_queue(self.core.now))
+    }
+
+    // Flow control.
+
+    /// Datagrams for a paused session are dropped and counted, since their socket is shared.
+    pub fn pause(&mut self, id: ChannelId, reason: Pause) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.paused |= reason;
+        }
+    }
+
+    pub fn resume(&mut self, id: ChannelId, reason: Pause) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.resume(&mut self.core, reason);
+        }
+    }
+
+    /// Pauses or resumes `source` according to whether `sink` is writable.
+    pub fn apply_backpressure(&mut self, source: ChannelId, sink: ChannelId) {
+        if self.channel(sink).is_none_or(|sink| sink.is_writable()) {
+            self.resume(source, Pause::BACKPRESSURE);
+        } else {
+            self.pause(source, Pause::BACKPRESSURE);
+        }
+    }
+
+    // Pairs.
+
+    /// Makes two channels one connection: each closes the other, progress on either counts for
+    /// both, and bytes that no handler needs may be spliced between them.
+    pub fn couple(&mut self, client: ChannelId, server: ChannelId) {
+        pair::couple(&mut self.channels, client, server);
+    }
+
+    /// Makes an immediate close send a reset, as it does on coupled channels. This is for the time
+    /// before coupling: a peer sees an open connection as soon as the kernel has accepted it.
+    pub fn mark_relayed(&mut self, id: ChannelId) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            pair::mark_relayed(channel);
+        }
+    }
+
+    /// The memory that closing this channel, and with it its partner, would free.
+    pub fn held_by_pair(&self, id: ChannelId) -> usize {
+        pair::held(&self.channels, id)
+    }
+
+    /// Counts on the client's listener if there is a client, because operators look there.
+    pub fn count_for_client(&self, id: ChannelId, counter: impl Counter, amount: usize) {
+        pair::count_for_client(&self.channels, id, counter, amount);
+    }
+
+    // Closing.
+
+    /// Ends a stream's input after what the kernel has already received, as if the peer had ended it there.
+    pub fn end_input_early(&mut self, id: ChannelId) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.end_input_early(&mut self.core);
+        }
+    }
+
+    /// Sends FIN after what has been written. The channel closes once its input has ended too.
+    /// `reason` says which side ended first. Datagram channels have no half-close, and time out instead.
+    pub fn shutdown_output(&mut self, id: ChannelId, reason: CloseReason) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.shutdown_output(&mut self.core, reason);
+        }
+    }
+
+    /// Closes any channel of this loop; see [`Context::close`](super::Context::close).
+    pub fn close(&mut self, id: ChannelId, reason: CloseReason, mode: CloseMode) {
+        dispatch::enter_at_tail(self, id, |ctx| ctx.close(reason, mode));
+        // The call above does not reach the head if the channel's handlers are running, or one panics.
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.close(&mut self.core, reason, mode);
+        }
+    }
+
+    pub fn close_group(&mut self, group: &Arc<ChannelGroup>, reason: CloseReason, mode: CloseMode) {
+        for id in self.members(group) {
+            self.close(id, reason, mode);
+        }
+    }
+
+    /// Calls `callback` with the channel's final state, just before its socket is closed.
+    pub fn on_closed(
+        &mut self,
+        id: ChannelId,
+        callback: impl FnOnce(&mut EventLoop, &Channel) + 'static,
+    ) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            channel.extras().promises.close.push(Box::new(callback));
         }
     }
 }

@@ -14,8 +14,10 @@ mod embedded;
 mod event_loop;
 mod executor;
 mod group;
+mod loop_core;
 mod pipeline;
 mod server_bootstrap;
+mod server_channel;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -41,5 +43,6 @@ pub use pipeline::context::{Context, OutboundContext};
 pub use pipeline::message::{EncodeError, Encoder, Frames, FramingId, Message, Span};
 pub use pipeline::{Edit, Event, HandlerRole, Inbound, Initializer, Outbound, Pipeline, Selector};
 pub use server_bootstrap::{Accepted, Bound, ServerBootstrap};
+pub use server_channel::ServerChannel;
 pub use timers::{Repeat, TimerId};
 pub use transport::{LocalPort, MAX_DATAGRAM, bridge_stdio, kernel_drops, release_free_memory};

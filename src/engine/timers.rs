@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use super::channel::ChannelId;
+use super::channel::{ChannelId, deadline};
 use super::event_loop::EventLoop;
+use super::loop_core::Task;
+use super::pipeline::dispatch;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimerId {
@@ -31,7 +33,7 @@ pub(super) enum Action {
     Handler(ChannelId),
     /// The channel's own deadline: to connect, to make progress or to finish closing.
     Deadline(ChannelId),
-    Once(Box<dyn FnOnce(&mut EventLoop)>),
+    Once(Task),
     Periodic(Repeat, PeriodicTask),
 }
 
@@ -59,6 +61,14 @@ impl Timers {
         TimerId { slot, generation }
     }
 
+    /// Does nothing for a timer that has run.
+    pub fn cancel(&mut self, id: TimerId) {
+        if self.slots.get(id.slot as usize).is_some_and(|timer| timer.generation == id.generation) {
+            let timer = self.slots.remove(id.slot as usize);
+            self.order.remove(&(timer.deadline, id.slot));
+        }
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.order.first().map(|&(deadline, _)| deadline)
     }
@@ -71,56 +81,27 @@ impl Timers {
     }
 }
 
-impl EventLoop {
-    pub fn schedule(
-        &mut self,
-        delay: Duration,
-        task: impl FnOnce(&mut EventLoop) + 'static,
-    ) -> TimerId {
-        self.timers.insert(self.now() + delay, Action::Once(Box::new(task)))
-    }
-
-    /// Runs `task` in this turn, and then again and again until it breaks.
-    pub fn repeat(
-        &mut self,
-        repeat: Repeat,
-        task: impl FnMut(&mut EventLoop) -> ControlFlow<()> + 'static,
-    ) {
-        self.timers.insert(self.now(), Action::Periodic(repeat, Box::new(task)));
-    }
-
-    /// Does nothing for a timer that has run.
-    pub fn cancel(&mut self, id: TimerId) {
-        let timers = &mut self.timers;
-        if timers.slots.get(id.slot as usize).is_some_and(|timer| timer.generation == id.generation)
-        {
-            let timer = timers.slots.remove(id.slot as usize);
-            timers.order.remove(&(timer.deadline, id.slot));
-        }
-    }
-
-    /// Runs the earliest timer if it is due, and says whether it was.
-    pub(super) fn run_due_timer(&mut self) -> bool {
-        let now = self.now();
-        let Some((id, timer)) = self.timers.pop_due(now) else { return false };
-        match timer.action {
-            Action::Handler(channel) => self.fire_handler_timer(channel, id),
-            Action::Deadline(channel) => self.supervise(channel),
-            Action::Once(task) => self.catch_panic(task),
-            Action::Periodic(repeat, mut task) => {
-                let mut flow = ControlFlow::Continue(());
-                self.catch_panic(|event_loop| flow = task(event_loop));
-                let next = match repeat {
-                    Repeat::FixedRate(period) if timer.deadline + period > now => {
-                        timer.deadline + period
-                    }
-                    Repeat::FixedRate(period) | Repeat::FixedDelay(period) => now + period,
-                };
-                if flow.is_continue() {
-                    self.timers.insert(next, Action::Periodic(repeat, task));
+/// Runs the earliest timer if it is due, and says whether it was.
+pub(super) fn run_due(event_loop: &mut EventLoop) -> bool {
+    let now = event_loop.now();
+    let Some((id, timer)) = event_loop.core.timers.pop_due(now) else { return false };
+    match timer.action {
+        Action::Handler(channel) => dispatch::fire_timer(event_loop, channel, id),
+        Action::Deadline(channel) => deadline::check(event_loop, channel),
+        Action::Once(task) => dispatch::run_task(event_loop, task),
+        Action::Periodic(repeat, mut task) => {
+            let mut flow = ControlFlow::Continue(());
+            dispatch::run_task(event_loop, |event_loop| flow = task(event_loop));
+            let next = match repeat {
+                Repeat::FixedRate(period) if timer.deadline + period > now => {
+                    timer.deadline + period
                 }
+                Repeat::FixedRate(period) | Repeat::FixedDelay(period) => now + period,
+            };
+            if flow.is_continue() {
+                event_loop.core.timers.insert(next, Action::Periodic(repeat, task));
             }
         }
-        true
     }
+    true
 }

@@ -1,180 +1,129 @@
-//! How channels end: half-close, graceful close and reset, and the count of what is lost by them.
+//! How a channel ends: half-close, close and failure, and then its release from the loop.
 
 use std::io;
 
 use super::flow::Pause;
-use super::state::{CloseMode, Flags, Output, Phase};
-use super::{Channel, ChannelId, Role};
+use super::state::{CloseMode, Flags, Phase};
+use super::{Channel, ChannelId, Role, deadline, pair};
 use crate::engine::event_loop::EventLoop;
-use crate::engine::pipeline::Event;
-use crate::engine::pipeline::dispatch::Deferred;
-use crate::engine::transport::{Stream, Transport};
-use crate::stats::{CloseReason, Stat};
+use crate::engine::loop_core::{Deferred, LoopCore};
+use crate::engine::pipeline::dispatch;
+use crate::engine::transport::{self, Stream, Transport};
+use crate::stats::CloseReason;
 
 impl Channel {
-    pub(in crate::engine) fn ends_with_reset(&self) -> bool {
-        self.lifecycle.close_mode() == CloseMode::Reset
-    }
-
-    fn ends_at_once(&self) -> bool {
-        self.lifecycle.close_mode().is_immediate()
-    }
-
-    /// Whether the other end must see a reset: a stream that was cut short must not look complete.
-    fn is_cut_short(&self) -> bool {
-        // Its other end, in this process, would otherwise stay half open.
-        let is_local = matches!(self.transport, Transport::Stream(Stream::Local(..)));
-        self.outbox.is_some()
-            || self.ends_with_reset()
-            || self.is_relay_cut_off()
-            || self.lifecycle.close_mode() == CloseMode::Abort
-            || (is_local && self.ends_at_once())
-    }
-
-    /// Whether the daemon ends it before its partner has said all that it had to say.
-    fn is_relay_cut_off(&self) -> bool {
-        self.flags.contains(Flags::RELAYED)
-            && self.lifecycle.output() != Output::Ended
-            && self.ends_at_once()
-    }
-}
-
-impl EventLoop {
-    /// Sends FIN after what has been written. The channel closes once its input has ended too.
-    /// `reason` says which side ended first. Datagram channels have no half-close, and time out instead.
-    pub fn shutdown_output(&mut self, id: ChannelId, reason: CloseReason) {
-        let now = self.now();
-        let Some(channel) = self.channels.get_mut(id).filter(|channel| !channel.is_datagram())
-        else {
+    pub(in crate::engine) fn end_input_early(&mut self, core: &mut LoopCore) {
+        if self.is_datagram() {
             return;
-        };
-        channel.lifecycle.note_reason(reason);
-        if channel.accepts_writes() {
-            channel.lifecycle.request_fin();
-            channel.last_write = now;
-            self.mark_dirty(id);
+        }
+        self.extras().input_allowance = Some(self.transport.unread());
+        self.lifecycle.note_reason(CloseReason::Shutdown);
+        self.flags |= Flags::READABLE;
+        self.make_ready(core);
+    }
+
+    pub(in crate::engine) fn shutdown_output(&mut self, core: &mut LoopCore, reason: CloseReason) {
+        if self.is_datagram() {
+            return;
+        }
+        self.lifecycle.note_reason(reason);
+        if self.accepts_writes() {
+            self.lifecycle.request_fin();
+            self.last_write = core.now;
+            self.mark_dirty(core);
         }
     }
 
-    pub(in crate::engine) fn close_at_head(
+    /// Closes at the head of the pipeline, without passing any outbound handler.
+    pub(in crate::engine) fn close(
         &mut self,
-        id: ChannelId,
+        core: &mut LoopCore,
         reason: CloseReason,
         mode: CloseMode,
     ) {
-        let now = self.now();
-        let Some(channel) = self.channels.get_mut(id) else { return };
-        let before = channel.lifecycle.phase();
-        if !channel.lifecycle.close(reason, mode) {
+        let before = self.lifecycle.phase();
+        if !self.lifecycle.close(reason, mode) {
             return;
         }
         if before != Phase::Closing {
-            self.deferred.push_back(Deferred::Deactivate(id));
+            core.deferred.push_back(Deferred::Deactivate(self.id));
         }
         if mode.is_immediate() || before == Phase::Connecting {
-            return self.release_soon(id);
+            return self.release_soon(core);
         }
-        channel.paused = Pause::empty();
-        channel.last_write = now;
-        channel.lifecycle.request_fin();
-        self.stop_supervising(id);
-        self.make_ready(id);
-        self.mark_dirty(id);
+        self.paused = Pause::empty();
+        self.last_write = core.now;
+        self.lifecycle.request_fin();
+        deadline::cancel(self, core);
+        self.make_ready(core);
+        self.mark_dirty(core);
     }
 
-    /// The peer's FIN has been read.
-    pub(in crate::engine) fn end_input(&mut self, id: ChannelId) {
-        let now = self.now();
-        let channel = &mut self.channels[id];
-        channel.lifecycle.end_input();
-        channel.last_read = now;
-        if !channel.is_closing() {
-            let reason = channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed);
-            channel.lifecycle.note_reason(reason);
-            self.fire(id, Event::InputClosed);
-        }
-        self.mark_dirty(id);
-    }
-
-    /// The socket is of no more use in either direction.
-    pub(in crate::engine) fn fail(&mut self, id: ChannelId, error: io::Error) {
-        let channel = &mut self.channels[id];
-        // EPIPE is a reset that answers our data after the peer's own clean end.
-        let (reason, mode) = match error.kind() {
-            io::ErrorKind::BrokenPipe => (
-                channel.by_side(CloseReason::ClientClosed, CloseReason::ServerClosed),
-                CloseMode::Graceful,
-            ),
-            _ => (
-                channel.by_side(CloseReason::ClientReset, CloseReason::ServerReset),
-                CloseMode::Reset,
-            ),
+    /// Closes a channel whose socket can no longer be used in either direction.
+    pub(in crate::engine) fn fail(&mut self, core: &mut LoopCore, error: io::Error) {
+        let (reason, mode) = match (error.kind(), self.role) {
+            // EPIPE means that the peer ended cleanly, and then answered our data with a reset.
+            (io::ErrorKind::BrokenPipe, _) => (self.clean_end_reason(), CloseMode::Graceful),
+            (_, Role::Server) => (CloseReason::ServerReset, CloseMode::Reset),
+            _ => (CloseReason::ClientReset, CloseMode::Reset),
         };
-        if !channel.is_closing() {
-            channel.extras().error = Some(error);
+        if !self.is_closing() {
+            self.extras().error = Some(error);
         }
-        self.close_at_head(id, reason, mode);
-        self.release_soon(id);
+        self.close(core, reason, mode);
+        self.release_soon(core);
     }
 
-    pub(in crate::engine) fn release_soon(&mut self, id: ChannelId) {
-        if self.channels[id].lifecycle.release() {
-            self.deferred.push_back(Deferred::Release(id));
-        }
-    }
-
-    /// Counts bytes that will never arrive. They are logged when the channel goes.
-    pub(in crate::engine) fn count_lost(&mut self, id: ChannelId, bytes: usize) {
-        if bytes > 0 && !self.channels[id].flags.contains(Flags::EXPENDABLE) {
-            self.channels[id].extras().lost_bytes += bytes;
-            self.count_for_client(id, Stat::LostBytes, bytes);
+    /// Queues the [`release`] of a channel that is closing.
+    pub(in crate::engine) fn release_soon(&mut self, core: &mut LoopCore) {
+        if self.lifecycle.release() {
+            core.deferred.push_back(Deferred::Release(self.id));
         }
     }
 
-    /// A stream that the daemon cuts off may have been paused, with input waiting in the kernel.
-    fn discard_input(&mut self, id: ChannelId) {
-        let channel = &self.channels[id];
-        if matches!(channel.transport, Transport::Stream(_)) && channel.ends_at_once() {
-            self.count_lost(id, channel.transport.unread());
+    /// The reason for a FIN from this channel's peer.
+    pub(in crate::engine) fn clean_end_reason(&self) -> CloseReason {
+        match self.role {
+            Role::Server => CloseReason::ServerClosed,
+            Role::Client | Role::Listener => CloseReason::ClientClosed,
         }
     }
+}
 
-    pub(in crate::engine) fn discard_output(&mut self, id: ChannelId) {
-        let Some(outbox) = &mut self.channels[id].outbox else { return };
-        let queued = outbox.len();
-        let lost = queued - size_of_val(outbox.datagrams.as_slice());
-        outbox.pipe = None;
-        outbox.bytes.clear();
-        outbox.datagrams.clear();
-        self.count_lost(id, lost);
-        self.complete_flush(id, false);
-        self.outbox_changed(id, queued);
+/// Takes the channel off the loop, and closes its socket.
+pub(in crate::engine) fn release(event_loop: &mut EventLoop, id: ChannelId) {
+    let EventLoop { channels, core, .. } = event_loop;
+    let Some(channel) = channels.get_mut(id) else { return };
+    let reset = needs_reset(channel);
+    deadline::cancel(channel, core);
+    let lost = discarded_input(channel) + channel.discard_output(core);
+    dispatch::drop_handlers(channel, core);
+    pair::count_lost(channels, id, lost);
+    transport::detach(event_loop, id, reset);
+    let Some(mut channel) = event_loop.channels.remove(id) else { return };
+    if let Some(reason) = channel.close_reason() {
+        channel.counters().add(reason, 1);
     }
+    let Some(extras) = &mut channel.extras else { return };
+    let promises = std::mem::take(&mut extras.promises);
+    log_errors(&channel);
+    promises.complete_close(event_loop, &channel);
+}
 
-    /// Takes the channel off the loop, and closes its socket.
-    pub(in crate::engine) fn release(&mut self, id: ChannelId) {
-        let Some(channel) = self.channels.get_mut(id) else { return };
-        let abrupt = channel.is_cut_short();
-        self.stop_supervising(id);
-        self.discard_input(id);
-        self.discard_output(id);
-        self.drop_handlers(id);
-        self.detach_transport(id, abrupt);
-        let Some(mut channel) = self.channels.remove(id) else { return };
-        if let Some(reason) = channel.close_reason() {
-            channel.counters().add(reason, 1);
-        }
-        let Some(extras) = &mut channel.extras else { return };
-        let promises = std::mem::take(&mut extras.promises);
-        log_errors(&channel);
-        if let Some(listener) = promises.connect {
-            let cancelled = io::Error::new(io::ErrorKind::Interrupted, "the connect was cancelled");
-            self.catch_panic(|event_loop| listener(event_loop, Err(cancelled)));
-        }
-        for listener in promises.close {
-            self.catch_panic(|event_loop| listener(event_loop, &channel));
-        }
-    }
+/// Whether the peer must see a reset, so that a truncated stream does not look complete.
+fn needs_reset(channel: &Channel) -> bool {
+    // The other end of a local stream is in this process, and would otherwise stay half open.
+    let is_local = matches!(channel.transport, Transport::Stream(Stream::Local(..)));
+    channel.outbox.is_some()
+        || matches!(channel.close_mode(), CloseMode::Reset | CloseMode::Abort)
+        || pair::is_truncated(channel)
+        || (is_local && channel.close_mode().is_immediate())
+}
+
+/// The input that an immediate close leaves in the kernel, as it does when the stream was paused.
+fn discarded_input(channel: &Channel) -> usize {
+    let is_stream = matches!(channel.transport, Transport::Stream(_));
+    if is_stream && channel.close_mode().is_immediate() { channel.transport.unread() } else { 0 }
 }
 
 fn log_errors(channel: &Channel) {
@@ -184,10 +133,10 @@ fn log_errors(channel: &Channel) {
     let side = if channel.role == Role::Server { "server" } else { "client" };
     let carried_data = channel.totals.bytes_in + channel.totals.bytes_out > 0;
     match &extras.error {
-        // Port checks end with a reset as a matter of course.
+        // Port checks routinely end with a reset, so a connection that was never used is not logged.
         Some(error)
             if error.kind() != io::ErrorKind::BrokenPipe
-                && (carried_data || channel.partner.is_some()) =>
+                && (carried_data || channel.partner().is_some()) =>
         {
             tracing::warn!(%on, %peer, reason, %error, lost_bytes, "connection broken by the {side}");
         }

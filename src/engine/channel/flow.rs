@@ -1,10 +1,9 @@
-//! Flow control: pausing input, water marks on output, and coupling two channels.
+//! Flow control for one channel: when it reads, when it is written, and the water marks on its output.
 
-use super::ChannelId;
-use super::state::Flags;
+use super::Channel;
+use super::state::{Flags, Input, Phase};
 use crate::engine::buffer_pool;
-use crate::engine::event_loop::EventLoop;
-use crate::engine::pipeline::dispatch::Deferred;
+use crate::engine::loop_core::{Deferred, LoopCore};
 
 bitflags::bitflags! {
     /// Why a channel does not read. It reads again when every reason has gone.
@@ -22,80 +21,83 @@ bitflags::bitflags! {
     }
 }
 
-impl EventLoop {
-    /// Datagrams for a paused session are dropped and counted, since their socket is shared.
-    pub fn pause(&mut self, id: ChannelId, reason: Pause) {
-        if let Some(channel) = self.channels.get_mut(id) {
-            channel.paused |= reason;
-        }
-    }
-
-    pub fn resume(&mut self, id: ChannelId, reason: Pause) {
-        let now = self.now();
-        let Some(channel) =
-            self.channels.get_mut(id).filter(|channel| channel.paused.intersects(reason))
-        else {
-            return;
-        };
-        channel.paused -= reason;
-        channel.last_read = now;
-        if channel.paused.is_empty() && channel.flags.contains(Flags::READABLE) {
-            self.make_ready(id);
-        }
-    }
-
-    /// Pauses or resumes `source` according to whether `sink` is writable.
-    pub fn apply_backpressure(&mut self, source: ChannelId, sink: ChannelId) {
-        if self.channel(sink).is_none_or(|sink| sink.is_writable()) {
-            self.resume(source, Pause::BACKPRESSURE);
-        } else {
-            self.pause(source, Pause::BACKPRESSURE);
-        }
-    }
-
-    /// Makes two channels one connection: each closes the other, progress on either counts for
-    /// both, and bytes that no handler needs may be spliced between them.
-    pub fn couple(&mut self, client: ChannelId, server: ChannelId) {
-        let (Some(first), Some(second)) = (self.channel(client), self.channel(server)) else {
-            return;
-        };
-        let timeout = if first.is_datagram() { second.timeout } else { first.timeout };
-        self.channels[client].partner = Some(server);
-        self.channels[server].partner = Some(client);
-        self.channels[server].timeout = timeout;
-        self.mark_relayed(client);
-        self.mark_relayed(server);
-    }
-
-    /// Makes a cut show as a reset, as it does on coupled channels. A peer takes its connection for
-    /// open as soon as the kernel does, which is before the two sides can be coupled.
-    pub fn mark_relayed(&mut self, id: ChannelId) {
-        if let Some(channel) = self.channels.get_mut(id) {
-            channel.flags |= Flags::RELAYED;
-        }
-    }
-
-    /// Call after every change to an outbox, with what it held before.
+impl Channel {
     #[inline]
-    pub(in crate::engine) fn outbox_changed(&mut self, id: ChannelId, before: usize) {
-        let channel = &mut self.channels[id];
-        let queued = channel.queued();
-        let above = channel.flags.contains(Flags::ABOVE_WATER);
-        // Bytes in a pipe are always past the mark: nothing more can be spliced behind them.
-        let spliced = channel.outbox.as_ref().is_some_and(|outbox| outbox.pipe.is_some());
-        let mark = if above { channel.profile().low_water } else { channel.profile().high_water };
+    pub(in crate::engine) fn wants_input(&self) -> bool {
+        self.flags.contains(Flags::READABLE)
+            && self.lifecycle.input() != Input::Ended
+            && self.lifecycle.phase() != Phase::Releasing
+            && self.paused.is_empty()
+    }
+
+    pub(in crate::engine) fn resume(&mut self, core: &mut LoopCore, reason: Pause) {
+        if !self.paused.intersects(reason) {
+            return;
+        }
+        self.paused -= reason;
+        self.last_read = core.now;
+        if self.paused.is_empty() && self.flags.contains(Flags::READABLE) {
+            self.make_ready(core);
+        }
+    }
+
+    /// Queues the channel to be read.
+    #[inline]
+    pub(in crate::engine) fn make_ready(&mut self, core: &mut LoopCore) {
+        if !self.flags.contains(Flags::IN_READY_LIST) {
+            self.flags |= Flags::IN_READY_LIST;
+            core.ready.push_back(self.id);
+        }
+    }
+
+    /// Queues the channel to be written at the end of the turn.
+    #[inline]
+    pub(in crate::engine) fn mark_dirty(&mut self, core: &mut LoopCore) {
+        if !self.flags.contains(Flags::IN_DIRTY_LIST) {
+            self.flags |= Flags::IN_DIRTY_LIST;
+            core.dirty.push_back(self.id);
+        }
+    }
+
+    /// Updates writability and the budget, and returns an empty outbox to the pool. Call it after
+    /// every change to the outbox, with the length before the change.
+    #[inline]
+    pub(in crate::engine) fn outbox_changed(&mut self, core: &mut LoopCore, before: usize) {
+        let queued = self.queued();
+        let above = self.flags.contains(Flags::ABOVE_WATER);
+        // Any bytes in a pipe count as above the mark, because nothing can be spliced behind them.
+        let spliced = self.outbox.as_ref().is_some_and(|outbox| outbox.pipe.is_some());
+        let mark = if above { self.profile().low_water } else { self.profile().high_water };
         if above != (spliced || queued > mark) {
-            channel.flags.toggle(Flags::ABOVE_WATER);
-            self.deferred.push_back(Deferred::WritabilityChanged(id));
+            self.flags.toggle(Flags::ABOVE_WATER);
+            core.deferred.push_back(Deferred::WritabilityChanged(self.id));
         }
         let mut unused_capacity = 0;
         if queued == 0
-            && let Some(mut outbox) = channel.outbox.take()
+            && let Some(mut outbox) = self.outbox.take()
         {
             unused_capacity = std::mem::take(&mut outbox.unused_capacity);
             buffer_pool::give(outbox);
-            self.complete_flush(id, true);
+            if let Some(extras) = &mut self.extras {
+                extras.promises.complete_flush(core, true);
+            }
         }
-        self.charge(before + unused_capacity, queued);
+        core.budget.charge(before + unused_capacity, queued);
+    }
+
+    /// Drops the queued output, and returns the number of payload bytes lost.
+    #[must_use]
+    pub(in crate::engine) fn discard_output(&mut self, core: &mut LoopCore) -> usize {
+        let Some(outbox) = &mut self.outbox else { return 0 };
+        let queued = outbox.len();
+        let lost = queued - size_of_val(outbox.datagrams.as_slice());
+        outbox.pipe = None;
+        outbox.bytes.clear();
+        outbox.datagrams.clear();
+        if let Some(extras) = &mut self.extras {
+            extras.promises.complete_flush(core, false);
+        }
+        self.outbox_changed(core, queued);
+        lost
     }
 }

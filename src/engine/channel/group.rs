@@ -6,10 +6,8 @@ use std::time::Duration;
 
 use super::ChannelId;
 use super::flow::Pause;
-use super::state::CloseMode;
-use crate::engine::event_loop::EventLoop;
 use crate::engine::group::LoopHandle;
-use crate::stats::{CloseReason, Counters};
+use crate::stats::Counters;
 use crate::values::SocketOptions;
 
 pub struct ChannelGroup {
@@ -124,21 +122,5 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         self.0.group.leave();
-    }
-}
-
-impl EventLoop {
-    /// The group's channels on this loop. Groups are visited rarely, so they keep no list of their own.
-    pub fn members(&self, group: &Arc<ChannelGroup>) -> Vec<ChannelId> {
-        self.channels()
-            .filter(|(_, channel)| Arc::ptr_eq(channel.group(), group))
-            .map(|(id, _)| id)
-            .collect()
-    }
-
-    pub fn close_group(&mut self, group: &Arc<ChannelGroup>, reason: CloseReason, mode: CloseMode) {
-        for id in self.members(group) {
-            self.close(id, reason, mode);
-        }
     }
 }

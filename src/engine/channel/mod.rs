@@ -8,6 +8,7 @@ pub(super) mod deadline;
 pub(super) mod flow;
 pub(super) mod group;
 pub(super) mod pacing;
+pub(super) mod pair;
 pub(super) mod promise;
 pub(super) mod state;
 pub(super) mod table;
@@ -83,6 +84,8 @@ pub(super) struct Extras {
 }
 
 pub struct Channel {
+    /// Set when it enters the loop's table.
+    pub(super) id: ChannelId,
     pub(super) transport: Transport,
     pub(super) role: Role,
     pub(super) flags: Flags,
@@ -93,19 +96,18 @@ pub struct Channel {
     pub(super) pipeline: Option<Pipeline>,
     pub(super) outbox: Option<Box<Outbox>>,
     pub(super) extras: Option<Box<Extras>>,
-    pub(super) membership: Membership,
-    pub(super) partner: Option<ChannelId>,
+    membership: Membership,
+    partner: Option<ChannelId>,
     pub(super) peer: Option<SocketAddr>,
-    pub(super) timer: Option<TimerId>,
+    timer: Option<TimerId>,
     /// How long a half-closed stream, or a session, lives without progress.
-    pub(super) timeout: Option<Duration>,
+    timeout: Option<Duration>,
     pub(super) held_by_handlers: usize,
     pub(super) serial: u64,
     pub(super) totals: Totals,
-    pub(super) opened: Instant,
+    opened: Instant,
     pub(super) last_read: Instant,
-    pub(super) last_write: Instant,
-    pub(super) generation: u32,
+    last_write: Instant,
 }
 
 impl Channel {
@@ -116,6 +118,7 @@ impl Channel {
         now: Instant,
     ) -> Self {
         Self {
+            id: ChannelId { slot: 0, generation: 0 },
             transport,
             role,
             flags: Flags::WRITABLE,
@@ -136,7 +139,6 @@ impl Channel {
             opened: now,
             last_read: now,
             last_write: now,
-            generation: 0,
         }
     }
 
@@ -185,6 +187,19 @@ impl Channel {
     /// When input last came. Time spent paused is not silence, so a paused channel answers `now`.
     pub fn silent_since(&self, now: Instant) -> Instant {
         if self.is_paused() { now } else { self.last_read }
+    }
+
+    /// Keeps what is written in this turn, such as a heartbeat, from counting as progress.
+    pub fn discount_write(&mut self, now: Instant) {
+        self.extras().discounted_write = Some((now, self.last_real_write()));
+    }
+
+    /// The time of the last write that was not discounted.
+    pub fn last_real_write(&self) -> Instant {
+        match self.extras.as_ref().and_then(|extras| extras.discounted_write) {
+            Some((at, before)) if at == self.last_write => before,
+            _ => self.last_write,
+        }
     }
 
     pub fn partner(&self) -> Option<ChannelId> {
@@ -281,6 +296,11 @@ impl Channel {
         self.sizer.cap(bytes);
     }
 
+    /// Limits a stream to so many bytes a second each way. Of two limits, the lower holds.
+    pub fn set_pace(&mut self, read: Option<usize>, write: Option<usize>, now: Instant) {
+        self.extras().pacer.get_or_insert_default().limit(read, write, now);
+    }
+
     /// Whether the socket has reported an error or a reset that no read has reached yet.
     pub(super) fn has_pending_error(&self) -> bool {
         self.flags.contains(Flags::ERROR_PENDING) || self.lifecycle.input() == Input::Reset
@@ -313,8 +333,22 @@ impl Channel {
         self.counters().add(Stat::FramesOut, frames);
     }
 
-    /// Picks the reason that names this channel's side.
-    pub(super) fn by_side(&self, client: CloseReason, server: CloseReason) -> CloseReason {
-        if self.role == Role::Server { server } else { client }
+    /// Returns the bytes that the peer has not acknowledged, and counts a change in them as a write.
+    pub(super) fn poll_send_queue(&mut self, now: Instant) -> usize {
+        let unacknowledged = self.transport.unacknowledged();
+        let before = self.extras.as_ref().map_or(0, |extras| extras.unacknowledged);
+        if unacknowledged != before {
+            self.extras().unacknowledged = unacknowledged;
+            if unacknowledged > 0 {
+                self.last_write = now;
+            }
+        }
+        unacknowledged
+    }
+
+    /// The time of the last read or real write. Once the channel is closing, only writes count.
+    fn last_progress(&mut self, now: Instant) -> Instant {
+        self.poll_send_queue(now);
+        if self.is_closing() { self.last_write } else { self.last_real_write().max(self.last_read) }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::Channel;
 use super::flow::Pause;
-use super::{Channel, ChannelId};
-use crate::engine::event_loop::EventLoop;
+use crate::engine::loop_core::LoopCore;
 
 pub struct TokenBucket {
     per_second: f64,
@@ -78,11 +78,10 @@ pub(in crate::engine) enum Direction {
 #[derive(Default)]
 pub(in crate::engine) struct Pacer([Option<Pace>; 2]);
 
-impl Channel {
-    /// Limits a stream to so many bytes a second each way. Of two limits, the lower holds.
-    pub fn set_pace(&mut self, read: Option<usize>, write: Option<usize>, now: Instant) {
-        let Pacer(paces) = self.extras().pacer.get_or_insert_default();
-        for (pace, rate) in paces.iter_mut().zip([read, write]) {
+impl Pacer {
+    /// Adds a limit for each direction that has one, unless a lower limit is in force.
+    pub fn limit(&mut self, read: Option<usize>, write: Option<usize>, now: Instant) {
+        for (pace, rate) in self.0.iter_mut().zip([read, write]) {
             if let Some(rate) = rate
                 && pace.as_ref().is_none_or(|pace| pace.bucket.per_second > rate as f64)
             {
@@ -92,51 +91,49 @@ impl Channel {
     }
 }
 
-impl EventLoop {
-    #[inline]
-    fn pace(&mut self, id: ChannelId, direction: Direction) -> Option<&mut Pace> {
-        self.channels.get_mut(id)?.extras.as_mut()?.pacer.as_mut()?.0[direction as usize].as_mut()
-    }
+#[inline]
+fn pace(channel: &mut Channel, direction: Direction) -> Option<&mut Pace> {
+    channel.extras.as_mut()?.pacer.as_mut()?.0[direction as usize].as_mut()
+}
 
-    /// How much of `wanted` may move now. At 0, a timer carries on later.
-    pub(in crate::engine) fn paced(
-        &mut self,
-        id: ChannelId,
-        direction: Direction,
-        wanted: usize,
-    ) -> usize {
-        let now = self.now();
-        match self.pace(id, direction).map_or(Grant::Bytes(wanted), |pace| pace.grant(wanted, now))
-        {
-            Grant::Bytes(bytes) => return bytes,
-            Grant::AlreadyWaiting => {}
-            Grant::WaitFor(wait) => {
-                self.schedule(wait, move |event_loop| event_loop.end_wait(id, direction));
-            }
-        }
-        if direction == Direction::Read {
-            self.pause(id, Pause::PACING);
-        }
-        0
-    }
-
-    pub(in crate::engine) fn spend_pace(
-        &mut self,
-        id: ChannelId,
-        direction: Direction,
-        bytes: usize,
-    ) {
-        if let Some(pace) = self.pace(id, direction) {
-            pace.bucket.spend(bytes);
+/// How much of `wanted` may be transferred now. At 0, a timer resumes the transfer later.
+pub(in crate::engine) fn allow(
+    channel: &mut Channel,
+    core: &mut LoopCore,
+    direction: Direction,
+    wanted: usize,
+) -> usize {
+    let Some(pace) = pace(channel, direction) else { return wanted };
+    match pace.grant(wanted, core.now) {
+        Grant::Bytes(bytes) => return bytes,
+        Grant::AlreadyWaiting => {}
+        Grant::WaitFor(wait) => {
+            let id = channel.id;
+            core.schedule(wait, move |event_loop| {
+                if let Some(channel) = event_loop.channels.get_mut(id) {
+                    end_wait(channel, &mut event_loop.core, direction);
+                }
+            });
         }
     }
+    if direction == Direction::Read {
+        channel.paused |= Pause::PACING;
+    }
+    0
+}
 
-    fn end_wait(&mut self, id: ChannelId, direction: Direction) {
-        let Some(pace) = self.pace(id, direction) else { return };
-        pace.is_waiting = false;
-        match direction {
-            Direction::Read => self.resume(id, Pause::PACING),
-            Direction::Write => self.mark_dirty(id),
-        }
+#[inline]
+pub(in crate::engine) fn spend(channel: &mut Channel, direction: Direction, bytes: usize) {
+    if let Some(pace) = pace(channel, direction) {
+        pace.bucket.spend(bytes);
+    }
+}
+
+fn end_wait(channel: &mut Channel, core: &mut LoopCore, direction: Direction) {
+    let Some(pace) = pace(channel, direction) else { return };
+    pace.is_waiting = false;
+    match direction {
+        Direction::Read => channel.resume(core, Pause::PACING),
+        Direction::Write => channel.mark_dirty(core),
     }
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use super::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
+use crate::engine::loop_core::LoopCore;
+use crate::engine::pipeline::dispatch::run_task;
 
 pub(in crate::engine) type Callback<T> = Box<dyn FnOnce(&mut EventLoop, T)>;
 type CloseCallback = Box<dyn FnOnce(&mut EventLoop, &Channel)>;
@@ -17,41 +19,23 @@ pub(in crate::engine) struct Promises {
     pub close: Vec<CloseCallback>,
 }
 
-impl EventLoop {
-    /// Calls `callback` with true once the kernel has taken all that has been written so far, or
-    /// with false if it never will.
-    pub fn on_flushed(
-        &mut self,
-        id: ChannelId,
-        callback: impl FnOnce(&mut EventLoop, bool) + 'static,
-    ) {
-        match self.channels.get_mut(id) {
-            Some(channel) if channel.outbox.is_some() => {
-                channel.extras().promises.flush.push(Box::new(callback))
-            }
-            channel => {
-                let flushed = channel.is_some_and(|channel| channel.accepts_writes());
-                self.defer(move |event_loop| callback(event_loop, flushed));
-            }
-        }
-    }
-
-    /// Calls `callback` with the channel's last state, when its socket is about to go.
-    pub fn on_closed(
-        &mut self,
-        id: ChannelId,
-        callback: impl FnOnce(&mut EventLoop, &Channel) + 'static,
-    ) {
-        if let Some(channel) = self.channels.get_mut(id) {
-            channel.extras().promises.close.push(Box::new(callback));
-        }
-    }
-
+impl Promises {
+    /// Defers the callbacks that wait for the queued output.
     #[inline]
-    pub(in crate::engine) fn complete_flush(&mut self, id: ChannelId, flushed: bool) {
-        let Some(extras) = &mut self.channels[id].extras else { return };
-        for callback in std::mem::take(&mut extras.promises.flush) {
-            self.defer(move |event_loop| callback(event_loop, flushed));
+    pub fn complete_flush(&mut self, core: &mut LoopCore, flushed: bool) {
+        for callback in std::mem::take(&mut self.flush) {
+            core.defer(move |event_loop| callback(event_loop, flushed));
+        }
+    }
+
+    /// Runs the callbacks of a channel that has left the loop. An unfinished connect fails.
+    pub fn complete_close(self, event_loop: &mut EventLoop, channel: &Channel) {
+        if let Some(callback) = self.connect {
+            let cancelled = io::Error::new(io::ErrorKind::Interrupted, "the connect was cancelled");
+            run_task(event_loop, |event_loop| callback(event_loop, Err(cancelled)));
+        }
+        for callback in self.close {
+            run_task(event_loop, |event_loop| callback(event_loop, channel));
         }
     }
 }

@@ -15,8 +15,10 @@ pub(in crate::engine) struct Channels {
 impl Channels {
     pub fn insert(&mut self, mut channel: Channel) -> ChannelId {
         self.generation = self.generation.wrapping_add(1);
-        channel.generation = self.generation;
-        ChannelId { slot: self.slots.insert(channel) as u32, generation: self.generation }
+        let id = ChannelId { slot: self.slots.vacant_key() as u32, generation: self.generation };
+        channel.id = id;
+        self.slots.insert(channel);
+        id
     }
 
     pub fn remove(&mut self, id: ChannelId) -> Option<Channel> {
@@ -26,25 +28,24 @@ impl Channels {
 
     #[inline]
     pub fn get(&self, id: ChannelId) -> Option<&Channel> {
-        self.slots.get(id.slot as usize).filter(|channel| channel.generation == id.generation)
+        self.slots.get(id.slot as usize).filter(|channel| channel.id.generation == id.generation)
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: ChannelId) -> Option<&mut Channel> {
-        self.slots.get_mut(id.slot as usize).filter(|channel| channel.generation == id.generation)
+        self.slots
+            .get_mut(id.slot as usize)
+            .filter(|channel| channel.id.generation == id.generation)
     }
 
     /// Valid only before any channel has closed since the poll that returned the token.
     #[inline]
-    pub fn by_token(&mut self, token: mio::Token) -> Option<(ChannelId, &mut Channel)> {
-        let channel = self.slots.get_mut(token.0)?;
-        Some((ChannelId { slot: token.0 as u32, generation: channel.generation }, channel))
+    pub fn by_token(&mut self, token: mio::Token) -> Option<&mut Channel> {
+        self.slots.get_mut(token.0)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (ChannelId, &Channel)> {
-        self.slots.iter().map(|(slot, channel)| {
-            (ChannelId { slot: slot as u32, generation: channel.generation }, channel)
-        })
+        self.slots.iter().map(|(_, channel)| (channel.id, channel))
     }
 
     pub fn len(&self) -> usize {

@@ -9,6 +9,7 @@ use crate::engine::channel::state::{CloseMode, Flags};
 use crate::engine::channel::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::Accepted;
+use crate::engine::server_channel;
 use crate::engine::timers::Action;
 use crate::stats::{CloseReason, Dropped, Stat};
 
@@ -73,7 +74,7 @@ impl Context<'_> {
 
     pub fn fire_accepted(&mut self, client: Accepted) {
         if self.rest.is_empty() {
-            self.event_loop.admit(self.id, client);
+            server_channel::admit(self.event_loop, self.id, client);
         } else {
             self.next(|handler, ctx| handler.accepted(ctx, client));
         }
@@ -115,7 +116,8 @@ impl Context<'_> {
     /// Sets this handler's one timer, which goes when the handler or the channel does.
     pub fn set_timer(&mut self, deadline: Instant) {
         self.cancel_timer();
-        self.state.timer = Some(self.event_loop.timers.insert(deadline, Action::Handler(self.id)));
+        self.state.timer =
+            Some(self.event_loop.core.timers.insert(deadline, Action::Handler(self.id)));
     }
 
     pub fn cancel_timer(&mut self) {
@@ -202,14 +204,16 @@ impl OutboundContext<'_> {
     pub fn flush(&mut self) {
         match self.next() {
             Some((handler, mut ctx)) => handler.flush(&mut ctx),
-            None => self.event_loop.mark_dirty(self.id),
+            None => self.event_loop.channels[self.id].mark_dirty(&mut self.event_loop.core),
         }
     }
 
     pub fn close(&mut self, reason: CloseReason, mode: CloseMode) {
         match self.next() {
             Some((handler, mut ctx)) => handler.close(&mut ctx, reason, mode),
-            None => self.event_loop.close_at_head(self.id, reason, mode),
+            None => {
+                self.event_loop.channels[self.id].close(&mut self.event_loop.core, reason, mode)
+            }
         }
     }
 

@@ -19,8 +19,11 @@ fn tasks_in_one_turn(io_ratio: u32, io_time: Duration) -> usize {
         event_loop.handle().execute(move |_| _ = done.fetch_add(1, Relaxed));
     }
     // A turn that begins in the future has spent no time on I/O, however slow the machine.
-    event_loop.now =
-        if io_time.is_zero() { event_loop.now + TIMEOUT } else { event_loop.now - io_time };
+    event_loop.core.now = if io_time.is_zero() {
+        event_loop.core.now + TIMEOUT
+    } else {
+        event_loop.core.now - io_time
+    };
     driver.work(&mut event_loop);
     let in_one_turn = done.load(Relaxed);
     while driver.has_work(&event_loop) {

@@ -70,8 +70,8 @@ fn a_removed_handler_takes_its_timer_and_its_held_bytes_along() {
     });
     let state = |channel: &EmbeddedChannel| {
         let event_loop = &channel.event_loop;
-        let held = (channel.channel().unwrap().held(), event_loop.settings.budget.used());
-        (held, event_loop.timers.next_deadline().is_some())
+        let held = (channel.channel().unwrap().held(), event_loop.core.budget.shared().used());
+        (held, event_loop.core.timers.next_deadline().is_some())
     };
     channel.feed(b"x");
     assert_eq!(state(&channel), ((100, 100), true));

@@ -12,7 +12,10 @@ fn timers_run_in_order_and_a_cancelled_one_really_goes() {
     let [_, cancelled, spent] = [2, 60, 1].map(|seconds| schedule(&mut channel, seconds));
     channel.event_loop.cancel(cancelled);
     channel.advance(2 * SECOND);
-    assert_eq!((journal.take(), channel.event_loop.timers.next_deadline()), ("1, 2".into(), None));
+    assert_eq!(
+        (journal.take(), channel.event_loop.core.timers.next_deadline()),
+        ("1, 2".into(), None)
+    );
 
     for seconds in [3, 4, 5] {
         schedule(&mut channel, seconds);
@@ -32,7 +35,7 @@ fn runs(repeat: Repeat, late: u32) -> String {
         if left > 0 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     });
     channel.run();
-    channel.event_loop.now += late * SECOND;
+    channel.event_loop.core.now += late * SECOND;
     channel.advance(1000 * SECOND);
     journal.take()
 }

@@ -18,6 +18,7 @@ use crate::engine::channel::group::Membership;
 use crate::engine::channel::state::Flags;
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::{Accepted, Bound, Connection, ServerBootstrap};
+use crate::engine::server_channel;
 
 const ACCEPTS_A_TURN: usize = 64;
 const RETRY: Duration = Duration::from_millis(100);
@@ -85,54 +86,59 @@ impl Acceptor {
     }
 }
 
-impl EventLoop {
-    pub(super) fn accept(&mut self, id: ChannelId) {
-        for accepted in 0..ACCEPTS_A_TURN {
-            let Some(channel) =
-                self.channel(id).filter(|channel| channel.wants_input() && !channel.is_closing())
-            else {
-                return;
-            };
-            let Transport::Acceptor(acceptor) = &channel.transport else { return };
-            if accepted > 0 && !acceptor.has_clients() {
-                return self.channels[id].flags -= Flags::READABLE;
-            }
-            let profile = &acceptor.bootstrap.child_profile;
-            let join = || Membership::within(profile, acceptor.bootstrap.max_children);
-            // A member may have left between the first try and the request to be woken.
-            let Some(membership) = join().or_else(|| {
-                profile.group.wake_on_room(self.handle().clone(), id);
-                join()
-            }) else {
-                return self.pause(id, Pause::CAPACITY);
-            };
-            match acceptor.accept(self.poll.registry()) {
-                Ok((connection, addresses)) => {
-                    self.offer(id, Accepted::new(addresses, connection, membership));
-                }
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    return self.channels[id].flags -= Flags::READABLE;
-                }
-                Err(error) if concerns_one_client(&error) => {}
-                Err(error) => return self.accept_later(id, &error),
-            }
+/// Accepts a batch of clients, and passes each through the listening channel's pipeline.
+pub(super) fn accept(event_loop: &mut EventLoop, id: ChannelId) {
+    for accepted in 0..ACCEPTS_A_TURN {
+        let Some(channel) =
+            event_loop.channel(id).filter(|channel| channel.wants_input() && !channel.is_closing())
+        else {
+            return;
+        };
+        let Transport::Acceptor(acceptor) = &channel.transport else { return };
+        if accepted > 0 && !acceptor.has_clients() {
+            return event_loop.channels[id].flags -= Flags::READABLE;
         }
-        self.make_ready(id);
+        let profile = &acceptor.bootstrap.child_profile;
+        let join = || Membership::within(profile, acceptor.bootstrap.max_children);
+        // Try again, because a member may have left between the first try and the request to be woken.
+        let Some(membership) = join().or_else(|| {
+            profile.group.wake_on_room(event_loop.handle().clone(), id);
+            join()
+        }) else {
+            return event_loop.pause(id, Pause::CAPACITY);
+        };
+        match acceptor.accept(event_loop.poll.registry()) {
+            Ok((connection, addresses)) => {
+                server_channel::offer(
+                    event_loop,
+                    id,
+                    Accepted::new(addresses, connection, membership),
+                );
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                return event_loop.channels[id].flags -= Flags::READABLE;
+            }
+            Err(error) if concerns_one_client(&error) => {}
+            Err(error) => return retry_later(event_loop, id, &error),
+        }
     }
+    if let Some(channel) = event_loop.channels.get_mut(id) {
+        channel.make_ready(&mut event_loop.core);
+    }
+}
 
-    /// No edge will announce that descriptors are free again.
-    fn accept_later(&mut self, id: ChannelId, error: &io::Error) {
-        let now = self.now();
-        if let Transport::Acceptor(acceptor) = &mut self.channels[id].transport
-            && acceptor.last_warned.is_none_or(|warned| now - warned >= WARN_EVERY)
-        {
-            acceptor.last_warned = Some(now);
-            let listener = acceptor.bootstrap.child_profile.group.name();
-            tracing::warn!(%listener, %error, "cannot accept; clients wait in the backlog");
-        }
-        self.pause(id, Pause::CAPACITY);
-        self.schedule(RETRY, move |event_loop| event_loop.resume(id, Pause::CAPACITY));
+/// Pauses the channel and retries on a timer, because no event reports that descriptors are free again.
+fn retry_later(event_loop: &mut EventLoop, id: ChannelId, error: &io::Error) {
+    let now = event_loop.now();
+    if let Transport::Acceptor(acceptor) = &mut event_loop.channels[id].transport
+        && acceptor.last_warned.is_none_or(|warned| now - warned >= WARN_EVERY)
+    {
+        acceptor.last_warned = Some(now);
+        let listener = acceptor.bootstrap.child_profile.group.name();
+        tracing::warn!(%listener, %error, "cannot accept; clients wait in the backlog");
     }
+    event_loop.pause(id, Pause::CAPACITY);
+    event_loop.schedule(RETRY, move |event_loop| event_loop.resume(id, Pause::CAPACITY));
 }
 
 /// Linux reports a new connection's own pending error from accept. The next one is unaffected.

@@ -1,14 +1,16 @@
 //! What lies under a channel, and the choice of code for each kind.
 
 mod acceptor;
-mod datagram;
+pub(super) mod datagram;
 mod eviction;
 mod local;
 mod memory;
-mod sessions;
+pub(super) mod sessions;
 mod splice;
 mod stdio;
 mod stream;
+mod stream_read;
+mod stream_write;
 mod sys;
 
 use std::cell::RefCell;
@@ -34,10 +36,14 @@ pub(super) use stream::Stream;
 pub(super) use sys::{DatagramBatch, DatagramInfo};
 pub use sys::{kernel_drops, release_free_memory};
 
+use self::stream_write::StreamOutput;
+use super::bootstrap;
 use super::channel::addresses::canonical;
-use super::channel::state::{Flags, Input, Phase};
-use super::channel::{Channel, ChannelId};
+use super::channel::state::{Flags, Phase};
+use super::channel::table::Channels;
+use super::channel::{Channel, ChannelId, deadline, pair};
 use super::event_loop::EventLoop;
+use super::loop_core::LoopCore;
 use super::pipeline::message::Message;
 use super::server_bootstrap::ServerBootstrap;
 
@@ -121,136 +127,142 @@ impl Transport {
     }
 }
 
-impl Channel {
-    #[inline]
-    pub(super) fn wants_input(&self) -> bool {
-        self.flags.contains(Flags::READABLE)
-            && self.lifecycle.input() != Input::Ended
-            && self.lifecycle.phase() != Phase::Releasing
-            && self.paused.is_empty()
+/// Adds a channel to the loop. Its socket is registered once, for the channel's whole life.
+pub(super) fn register(event_loop: &mut EventLoop, channel: Channel) -> io::Result<ChannelId> {
+    let EventLoop { channels, core, poll, .. } = event_loop;
+    let registration = channel.transport.registration();
+    let id = channels.insert(channel);
+    match registration {
+        Some((fd, interest)) => {
+            if let Err(error) = poll.registry().register(&mut SourceFd(&fd), id.token(), interest) {
+                channels.remove(id);
+                return Err(error);
+            }
+        }
+        None => sessions::insert(channels, core, id),
+    }
+    Ok(id)
+}
+
+/// Records a poll event in the channel's flags, and queues the channel to be read or written.
+#[inline]
+pub(super) fn note_readiness(
+    channel: &mut Channel,
+    core: &mut LoopCore,
+    event: &mio::event::Event,
+) {
+    let is_exceptional = event.is_read_closed() || event.is_error() || event.is_priority();
+    if is_exceptional {
+        channel.flags |= Flags::READABLE;
+        if event.is_read_closed() {
+            channel.flags |= Flags::HUNG_UP;
+        }
+        if event.is_error() || channel.transport.is_reset_locally() {
+            channel.flags |= Flags::ERROR_PENDING;
+        }
+        if event.is_priority() && !channel.flags.contains(Flags::SAW_URGENT) {
+            channel.flags |= Flags::SAW_URGENT;
+            tracing::warn!(peer = %channel.peer(), "TCP urgent bytes are not part of the stream, and are not passed on");
+        }
+    } else if event.is_readable() {
+        channel.flags |= Flags::READABLE;
+    }
+    let unblocked = (event.is_writable() || event.is_write_closed())
+        && !channel.flags.contains(Flags::WRITABLE);
+    if unblocked {
+        channel.flags |= Flags::WRITABLE;
+    }
+    let connecting = channel.lifecycle.phase() == Phase::Connecting;
+    if is_exceptional || connecting || channel.wants_input() {
+        channel.make_ready(core);
+    }
+    if unblocked && !connecting {
+        channel.mark_dirty(core);
     }
 }
 
-impl EventLoop {
-    /// Adds a channel to the loop. It is registered once, for life.
-    pub(super) fn register(&mut self, channel: Channel) -> io::Result<ChannelId> {
-        let registration = channel.transport.registration();
-        let id = self.channels.insert(channel);
-        match registration {
-            Some((fd, interest)) => {
-                if let Err(error) =
-                    self.poll.registry().register(&mut SourceFd(&fd), id.token(), interest)
-                {
-                    self.channels.remove(id);
-                    return Err(error);
-                }
-            }
-            None => self.enter_session(id),
+/// Lets a ready channel finish its connect, read or accept, up to its share of the turn.
+#[inline]
+pub(super) fn serve(event_loop: &mut EventLoop, id: ChannelId) {
+    let channel = &mut event_loop.channels[id];
+    match (&channel.transport, channel.lifecycle.phase()) {
+        (_, Phase::Releasing) => {}
+        (Transport::Stream(_), Phase::Connecting) => {
+            bootstrap::check_connect(channel, &mut event_loop.core)
         }
-        Ok(id)
+        (Transport::Stream(_), _) => stream_read::read(event_loop, id),
+        (Transport::Datagram(_) | Transport::Sessions(_), _) => datagram::read(event_loop, id),
+        (Transport::Acceptor(_), _) => acceptor::accept(event_loop, id),
+        (Transport::Session(_), _) => {}
+        (Transport::MemoryDatagram(_), _) => {}
     }
+}
 
-    #[inline]
-    pub(super) fn note_readiness(&mut self, event: &mio::event::Event) {
-        let Some((id, channel)) = self.channels.by_token(event.token()) else { return };
-        let is_exceptional = event.is_read_closed() || event.is_error() || event.is_priority();
-        if is_exceptional {
-            channel.flags |= Flags::READABLE;
-            channel.flags.set(
-                Flags::HUNG_UP,
-                event.is_read_closed() || channel.flags.contains(Flags::HUNG_UP),
-            );
-            if event.is_error() || channel.transport.is_reset_locally() {
-                channel.flags |= Flags::ERROR_PENDING;
-            }
-            if event.is_priority() && !channel.flags.contains(Flags::SAW_URGENT) {
-                channel.flags |= Flags::SAW_URGENT;
-                tracing::warn!(peer = %channel.peer(), "TCP urgent bytes are not part of the stream, and are not passed on");
-            }
-        } else if event.is_readable() {
-            channel.flags |= Flags::READABLE;
+/// Queues a message that has reached the head of a pipeline.
+#[inline]
+pub(super) fn queue(
+    channels: &mut Channels,
+    core: &mut LoopCore,
+    id: ChannelId,
+    message: Message<'_>,
+) {
+    let Some(channel) = channels.get_mut(id) else { return };
+    let lost = match message {
+        _ if !channel.accepts_writes() => message.payload_len(),
+        _ if channel.is_datagram() => {
+            return message
+                .parts()
+                .for_each(|payload| datagram::queue(channels, core, id, payload));
         }
-        let unblocked = (event.is_writable() || event.is_write_closed())
-            && !channel.flags.contains(Flags::WRITABLE);
-        if unblocked {
-            channel.flags |= Flags::WRITABLE;
+        Message::Bytes(bytes) => StreamOutput { channel, core }.queue(bytes),
+        Message::Frames(frames) => {
+            let mut output = StreamOutput { channel, core };
+            frames.wire_runs().map(|run| output.queue(run)).sum()
         }
-        let connecting = channel.lifecycle.phase() == Phase::Connecting;
-        if is_exceptional || connecting || channel.wants_input() {
-            self.make_ready(id);
-        }
-        if unblocked && !connecting {
-            self.mark_dirty(id);
-        }
+    };
+    pair::count_lost(channels, id, lost);
+}
+
+/// Writes a channel's queued output, and advances a close that waits for it.
+#[inline]
+pub(super) fn write(channels: &mut Channels, core: &mut LoopCore, id: ChannelId) {
+    let channel = &mut channels[id];
+    if matches!(channel.lifecycle.phase(), Phase::Connecting | Phase::Releasing) {
+        return;
     }
-
-    /// Gives a ready channel its share of the turn.
-    #[inline]
-    pub(super) fn serve(&mut self, id: ChannelId) {
-        let channel = &self.channels[id];
-        if channel.lifecycle.phase() == Phase::Releasing {
-            return;
-        }
-        match channel.transport {
-            Transport::Stream(_) if channel.lifecycle.phase() == Phase::Connecting => {
-                self.check_connect(id)
-            }
-            Transport::Stream(_) => self.read_stream(id),
-            Transport::Datagram(_) | Transport::Sessions(_) => self.read_datagrams(id),
-            Transport::Acceptor(_) => self.accept(id),
-            Transport::Session(_) | Transport::MemoryDatagram(_) => {}
+    if let Transport::Stream(_) = channel.transport {
+        let lost = StreamOutput { channel, core }.write();
+        return pair::count_lost(channels, id, lost);
+    }
+    datagram::write(channels, core, id);
+    let channel = &mut channels[id];
+    if channel.is_closing() {
+        if channel.outbox.is_none() {
+            channel.release_soon(core)
+        } else {
+            deadline::ensure(channel, core)
         }
     }
+}
 
-    /// Queues output, past every handler.
-    #[inline]
-    pub fn write_at_head(&mut self, id: ChannelId, message: Message<'_>) {
-        let Some(channel) = self.channels.get(id) else { return };
-        match message {
-            _ if !channel.accepts_writes() => self.count_lost(id, message.payload_len()),
-            Message::Bytes(bytes) if channel.is_datagram() => self.queue_datagram(id, bytes),
-            Message::Frames(frames) if channel.is_datagram() => {
-                frames.payloads().for_each(|payload| self.queue_datagram(id, payload));
+/// Prepares a channel's transport to be dropped. With `reset`, a stream's peer will see a reset.
+pub(super) fn detach(event_loop: &mut EventLoop, id: ChannelId, reset: bool) {
+    let EventLoop { channels, poll, .. } = event_loop;
+    let transport = &channels[id].transport;
+    match transport {
+        // An error is ignored, because the socket is closed next either way.
+        Transport::Stream(Stream::Tcp(socket)) if reset => {
+            drop(socket.set_linger(Some(Duration::ZERO)))
+        }
+        Transport::Stream(Stream::Local(_, flag)) if reset => flag.raise(),
+        Transport::Session(_) => sessions::remove(channels, id),
+        Transport::Datagram(_) => datagram::collect_kernel_drops(channels, id),
+        // These sockets have other owners, so dropping ours would not remove them from epoll.
+        Transport::Acceptor(_) | Transport::Sessions(_) => {
+            if let Some((fd, _)) = transport.registration() {
+                let _ = poll.registry().deregister(&mut SourceFd(&fd));
             }
-            Message::Bytes(bytes) => self.queue_bytes(id, bytes),
-            Message::Frames(frames) => frames.wire_runs().for_each(|run| self.queue_bytes(id, run)),
         }
-    }
-
-    /// Writes a dirty channel, and moves on a close that waits for its output.
-    #[inline]
-    pub(super) fn write_out(&mut self, id: ChannelId) {
-        let channel = &self.channels[id];
-        if matches!(channel.lifecycle.phase(), Phase::Connecting | Phase::Releasing) {
-            return;
-        }
-        if let Transport::Stream(_) = channel.transport {
-            return self.write_stream(id);
-        }
-        self.send_datagrams(id);
-        let channel = &self.channels[id];
-        if channel.is_closing() {
-            if channel.outbox.is_none() { self.release_soon(id) } else { self.watch_progress(id) }
-        }
-    }
-
-    pub(super) fn detach_transport(&mut self, id: ChannelId, abrupt: bool) {
-        let transport = &self.channels[id].transport;
-        match transport {
-            // The close that follows reports nothing either way.
-            Transport::Stream(Stream::Tcp(socket)) if abrupt => {
-                drop(socket.set_linger(Some(Duration::ZERO)))
-            }
-            Transport::Stream(Stream::Local(_, reset)) if abrupt => reset.raise(),
-            Transport::Session(_) => self.leave_session(id),
-            Transport::Datagram(_) => self.collect_kernel_drops(id),
-            // Others hold these sockets too, so closing ours would not take them out of epoll.
-            Transport::Acceptor(_) | Transport::Sessions(_) => {
-                if let Some((fd, _)) = transport.registration() {
-                    let _ = self.poll.registry().deregister(&mut SourceFd(&fd));
-                }
-            }
-            _ => {}
-        }
+        _ => {}
     }
 }

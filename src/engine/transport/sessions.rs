@@ -9,14 +9,17 @@ use std::time::{Duration, Instant};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::Socket;
 
-use super::Transport;
 use super::sys::Route;
-use crate::engine::channel::ChannelId;
+use super::{Transport, eviction};
 use crate::engine::channel::addresses::{Addresses, canonical};
 use crate::engine::channel::group::Membership;
 use crate::engine::channel::state::CloseMode;
+use crate::engine::channel::table::Channels;
+use crate::engine::channel::{ChannelId, deadline};
 use crate::engine::event_loop::EventLoop;
+use crate::engine::loop_core::LoopCore;
 use crate::engine::server_bootstrap::{Accepted, Connection, ServerBootstrap};
+use crate::engine::server_channel;
 use crate::stats::{CloseReason, Dropped, Refusal};
 
 /// How long a replaced session still passes replies on.
@@ -52,107 +55,116 @@ impl SessionTable {
     }
 }
 
-impl EventLoop {
-    #[inline]
-    pub(super) fn table(&mut self, id: ChannelId) -> Option<&mut SessionTable> {
-        match &mut self.channels.get_mut(id)?.transport {
-            Transport::Sessions(table) => Some(table),
-            _ => None,
+/// The session table of listener `id`.
+#[inline]
+pub(super) fn table(channels: &mut Channels, id: ChannelId) -> Option<&mut SessionTable> {
+    match &mut channels.get_mut(id)?.transport {
+        Transport::Sessions(table) => Some(table),
+        _ => None,
+    }
+}
+
+/// Finds or opens the session for a datagram. `None` means that it was refused, and counted.
+pub(super) fn find_or_open(
+    event_loop: &mut EventLoop,
+    id: ChannelId,
+    route: Route,
+) -> Option<ChannelId> {
+    let channels = &mut event_loop.channels;
+    let known = table(channels, id)?.sessions.get(&route).copied();
+    if let Some(session) = known.filter(|&session| is_live(channels, session)) {
+        return Some(session);
+    }
+    let listener = table(channels, id)?;
+    listener.sessions.remove(&route);
+    let profile = listener.bootstrap.child_profile.clone();
+    let addresses = Addresses { peer: Some(canonical(route.peer)), local: None };
+    let bound = listener.address;
+    let room = Membership::within(&profile, listener.bootstrap.max_children);
+    let evicted = if room.is_none() { eviction::choose(channels, id) } else { None };
+    // The group may exceed its cap here, because the evicted session leaves it in this turn.
+    match room.or_else(|| evicted.map(|_| Membership::new(&profile))) {
+        Some(membership) => {
+            let local = SocketAddr::new(route.local.unwrap_or(bound.ip()), bound.port());
+            let connection = Connection::Session(Box::new(Session { table: id, route, local }));
+            server_channel::offer(event_loop, id, Accepted::new(addresses, connection, membership));
+        }
+        None => {
+            let (listener, peer) = (profile.group.name(), canonical(route.peer));
+            tracing::warn!(%listener, %peer, "datagram dropped: the sessions are at max_connections");
+            profile.group.counters().add(Refusal::SessionLimit, 1);
         }
     }
-
-    /// Finds or opens the session for a datagram. `None` means that it was refused, and counted.
-    pub(super) fn session_for(&mut self, id: ChannelId, route: Route) -> Option<ChannelId> {
-        let known = self.table(id)?.sessions.get(&route).copied();
-        if let Some(session) = known.filter(|&session| self.is_live(session)) {
-            return Some(session);
-        }
-        let table = self.table(id)?;
-        table.sessions.remove(&route);
-        let profile = table.bootstrap.child_profile.clone();
-        let addresses = Addresses { peer: Some(canonical(route.peer)), local: None };
-        let bound = table.address;
-        let room = Membership::within(&profile, table.bootstrap.max_children);
-        let evicted = if room.is_none() { self.least_recent_session(id) } else { None };
-        // The evicted session gives up its place by the end of this turn.
-        match room.or_else(|| evicted.map(|_| Membership::new(&profile))) {
-            Some(membership) => {
-                let local = SocketAddr::new(route.local.unwrap_or(bound.ip()), bound.port());
-                let connection = Connection::Session(Box::new(Session { table: id, route, local }));
-                self.offer(id, Accepted::new(addresses, connection, membership));
-            }
-            None => {
-                let (listener, peer) = (profile.group.name(), canonical(route.peer));
-                tracing::warn!(%listener, %peer, "datagram dropped: the sessions are at max_connections");
-                profile.group.counters().add(Refusal::SessionLimit, 1);
-            }
-        }
-        let session = self.table(id)?.sessions.get(&route).copied();
-        if session.is_none() {
-            profile.group.counters().add(Dropped::Closed, 1);
-        }
-        // A source that a handler refuses takes nobody's place.
-        if let Some(evicted) = evicted.filter(|_| session.is_some_and(|id| self.is_live(id))) {
-            self.close(evicted, CloseReason::Finished, CloseMode::Graceful);
-        }
-        session
+    let channels = &mut event_loop.channels;
+    let session = table(channels, id)?.sessions.get(&route).copied();
+    if session.is_none() {
+        profile.group.counters().add(Dropped::Closed, 1);
     }
-
-    pub(super) fn is_live(&self, session: ChannelId) -> bool {
-        self.channel(session).is_some_and(|channel| !channel.is_closing())
+    // Evict only if the handlers admitted the new client.
+    if let Some(evicted) = evicted.filter(|_| session.is_some_and(|id| is_live(channels, id))) {
+        event_loop.close(evicted, CloseReason::Finished, CloseMode::Graceful);
     }
+    session
+}
 
-    pub(super) fn enter_session(&mut self, id: ChannelId) {
-        let Transport::Session(session) = &self.channels[id].transport else { return };
-        let (table, route) = (session.table, session.route);
-        if let Some(table) = self.table(table) {
-            table.sessions.insert(route, id);
-        }
-        self.watch_progress(id);
+pub(super) fn is_live(channels: &Channels, session: ChannelId) -> bool {
+    channels.get(session).is_some_and(|channel| !channel.is_closing())
+}
+
+/// Adds a new session to its listener's table, and starts its timeout.
+pub(super) fn insert(channels: &mut Channels, core: &mut LoopCore, id: ChannelId) {
+    let Transport::Session(session) = &channels[id].transport else { return };
+    let (listener, route) = (session.table, session.route);
+    if let Some(table) = table(channels, listener) {
+        table.sessions.insert(route, id);
     }
+    deadline::ensure(&mut channels[id], core);
+}
 
-    pub(super) fn leave_session(&mut self, id: ChannelId) {
-        let Transport::Session(session) = &self.channels[id].transport else { return };
-        let (table, route) = (session.table, session.route);
-        let Some(SessionTable { sessions, .. }) = self.table(table) else { return };
-        // The client may have a newer session by now.
-        if sessions.get(&route) == Some(&id) {
-            sessions.remove(&route);
-        }
-        if sessions.capacity() > 8 * sessions.len() + 64 {
-            sessions.shrink_to(2 * sessions.len());
-        }
+pub(super) fn remove(channels: &mut Channels, id: ChannelId) {
+    let Transport::Session(session) = &channels[id].transport else { return };
+    let (listener, route) = (session.table, session.route);
+    let Some(SessionTable { sessions, .. }) = table(channels, listener) else { return };
+    // The client may have a newer session by now.
+    if sessions.get(&route) == Some(&id) {
+        sessions.remove(&route);
     }
-
-    /// Makes each client's next datagram open a new session. Replies to the old ones still arrive for a while.
-    pub fn renew_sessions(&mut self, id: ChannelId) {
-        let Some(table) = self.table(id) else { return };
-        let replaced = std::mem::take(&mut table.sessions);
-        // At the cap, the old sessions would keep their own clients out.
-        let has_room = table.bootstrap.child_profile.group.size() + replaced.len()
-            <= table.bootstrap.max_children;
-        for &session in replaced.values() {
-            let extras = self.channels.get_mut(session).and_then(|channel| channel.extras.as_mut());
-            extras.into_iter().for_each(|extras| extras.attributes.release_claims());
-        }
-        self.schedule(if has_room { GRACE_PERIOD } else { Duration::ZERO }, |event_loop| {
-            replaced.into_values().for_each(|session| {
-                event_loop.close(session, CloseReason::Finished, CloseMode::Graceful)
-            });
-        });
+    if sessions.capacity() > 8 * sessions.len() + 64 {
+        sessions.shrink_to(2 * sessions.len());
     }
+}
 
-    pub(in crate::engine) fn close_sessions(&mut self, id: ChannelId, reason: CloseReason) {
-        if self.table(id).is_none() {
-            return;
+/// Makes each client's next datagram open a new session. The old ones pass on replies for a while.
+pub(in crate::engine) fn renew(channels: &mut Channels, core: &mut LoopCore, id: ChannelId) {
+    let Some(table) = table(channels, id) else { return };
+    let replaced = std::mem::take(&mut table.sessions);
+    // Without room for both, close the old sessions at once, or they would block their replacements.
+    let has_room =
+        table.bootstrap.child_profile.group.size() + replaced.len() <= table.bootstrap.max_children;
+    for &session in replaced.values() {
+        let extras = channels.get_mut(session).and_then(|channel| channel.extras.as_mut());
+        extras.into_iter().for_each(|extras| extras.attributes.release_claims());
+    }
+    core.schedule(if has_room { GRACE_PERIOD } else { Duration::ZERO }, |event_loop| {
+        for session in replaced.into_values() {
+            event_loop.close(session, CloseReason::Finished, CloseMode::Graceful);
         }
-        let belongs = |transport: &Transport| matches!(transport, Transport::Session(session) if session.table == id);
-        let sessions: Vec<_> = self
-            .channels()
-            .filter(|(_, channel)| belongs(&channel.transport))
-            .map(|(id, _)| id)
-            .collect();
-        sessions.into_iter().for_each(|session| self.close(session, reason, CloseMode::Graceful));
+    });
+}
+
+/// Closes all sessions of listener `id`, including replaced ones.
+pub(in crate::engine) fn close_all(event_loop: &mut EventLoop, id: ChannelId, reason: CloseReason) {
+    if table(&mut event_loop.channels, id).is_none() {
+        return;
+    }
+    let belongs = |transport: &Transport| matches!(transport, Transport::Session(session) if session.table == id);
+    let sessions: Vec<_> = event_loop
+        .channels()
+        .filter(|(_, channel)| belongs(&channel.transport))
+        .map(|(id, _)| id)
+        .collect();
+    for session in sessions {
+        event_loop.close(session, reason, CloseMode::Graceful);
     }
 }
 
@@ -171,14 +183,14 @@ mod tests {
         socket.set_nonblocking(true).unwrap();
         let workers = EventLoopGroup::of(vec![event_loop.handle().clone()]);
         let bootstrap = ServerBootstrap::new(workers, Profile::standalone("in"), Arc::new(|_| ()));
-        let id = bootstrap.listen(event_loop, Bound::Udp(Arc::new(socket))).unwrap();
+        let id = bootstrap.listen(event_loop, Bound::Udp(Arc::new(socket))).unwrap().id;
         for port in 1..=2000 {
             let route = Route { peer: SocketAddr::from(([127, 0, 0, 1], port)), local: None };
-            event_loop.session_for(id, route).unwrap();
+            find_or_open(event_loop, id, route).unwrap();
         }
-        assert!(event_loop.table(id).unwrap().sessions.capacity() >= 2000);
+        assert!(table(&mut event_loop.channels, id).unwrap().sessions.capacity() >= 2000);
         embedded.advance(Duration::from_secs(60));
-        let sessions = &embedded.event_loop.table(id).unwrap().sessions;
+        let sessions = &table(&mut embedded.event_loop.channels, id).unwrap().sessions;
         assert!(sessions.is_empty() && sessions.capacity() <= 64);
     }
 }

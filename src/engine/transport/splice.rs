@@ -9,10 +9,14 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 
 use super::Transport;
+use super::stream_read::trusts_short_reads;
+use super::stream_write::StreamOutput;
 use crate::engine::buffer_pool;
 use crate::engine::channel::state::Flags;
-use crate::engine::channel::{Channel, ChannelId};
+use crate::engine::channel::table::Channels;
+use crate::engine::channel::{Channel, ChannelId, pair};
 use crate::engine::event_loop::EventLoop;
+use crate::engine::loop_core::LoopCore;
 use crate::stats::Stat;
 
 const PIPE_SIZE: usize = 1 << 20;
@@ -68,123 +72,124 @@ impl PipePool {
     }
 }
 
-impl Channel {
-    fn is_spliceable(&self) -> bool {
-        matches!(&self.transport, Transport::Stream(stream) if stream.socket().is_some())
-            && !self.is_closing()
-            && self
-                .extras
-                .as_ref()
-                .is_none_or(|extras| extras.pacer.is_none() && extras.input_allowance.is_none())
-            && self.pipeline.as_ref().is_some_and(|pipeline| !pipeline.needs_bytes())
+fn is_spliceable(channel: &Channel) -> bool {
+    matches!(&channel.transport, Transport::Stream(stream) if stream.socket().is_some())
+        && !channel.is_closing()
+        && channel
+            .extras
+            .as_ref()
+            .is_none_or(|extras| extras.pacer.is_none() && extras.input_allowance.is_none())
+        && channel.pipeline().is_some_and(|pipeline| !pipeline.needs_bytes())
+}
+
+/// Splices once from a bulk stream to its partner, and returns the length. `None` asks for a plain read.
+#[inline]
+pub(super) fn try_splice(
+    channels: &mut Channels,
+    core: &mut LoopCore,
+    id: ChannelId,
+) -> Option<usize> {
+    let source = &channels[id];
+    // splice stops at an urgent byte, and cannot get past it.
+    if !source.sizer.is_bulk() || source.flags.intersects(Flags::SAW_URGENT | Flags::ERROR_PENDING)
+    {
+        return None;
+    }
+    let sink = pair::splice_sink(channels, source)?;
+    if !(is_spliceable(source) && is_spliceable(sink)) || core.budget.is_exceeded() {
+        return None;
+    }
+    transfer(channels, core, id, sink.id)
+}
+
+fn transfer(
+    channels: &mut Channels,
+    core: &mut LoopCore,
+    id: ChannelId,
+    sink_id: ChannelId,
+) -> Option<usize> {
+    let mut pipe = core.pipes.take(core.now)?;
+    let source = &mut channels[id];
+    let moved = match splice(source.transport.socket()?, None, &pipe.writer, None, PIPE_SIZE, FLAGS)
+    {
+        Ok(moved) if moved > 0 => moved,
+        outcome => {
+            return_pipe(core, pipe);
+            match outcome {
+                // Leave end of file to a plain read, which can tell it from an urgent byte.
+                Ok(_) | Err(Errno::EINTR | Errno::EINVAL | Errno::ENOMEM) => return None,
+                Err(Errno::EAGAIN) => source.flags -= Flags::READABLE,
+                Err(errno) => source.fail(core, errno.into()),
+            }
+            return Some(0);
+        }
+    };
+    // A short splice may only mean that the pipe has no slots left, so ask the socket. Asking before
+    // the write lets data that arrives during the write accumulate into a larger splice.
+    if moved < PIPE_SIZE && trusts_short_reads(source) && source.transport.unread() == 0 {
+        source.flags -= Flags::READABLE;
+    }
+    source.sizer.record(moved);
+    source.count_read(moved, core.now);
+    pair::count_for_client(channels, id, Stat::SplicedBytes, moved);
+    pipe.length = moved;
+    let sink = &mut channels[sink_id];
+    sink.outbox.insert(buffer_pool::take()).pipe = Some(pipe);
+    let outcome = drain_pipe(sink, core);
+    sink.outbox_changed(core, 0);
+    if let Err(error) = outcome {
+        let lost = StreamOutput { channel: sink, core }.fail(error);
+        pair::count_lost(channels, sink_id, lost);
+    }
+    Some(moved)
+}
+
+/// Writes a channel's spliced bytes, and returns whether none are left.
+#[inline]
+pub(super) fn drain_pipe(channel: &mut Channel, core: &mut LoopCore) -> io::Result<bool> {
+    let mut wrote_part = false;
+    // Each round moves bytes or returns, and a pipe holds a bounded number of them.
+    loop {
+        let Some(outbox) = &mut channel.outbox else { return Ok(true) };
+        let (Some(pipe), Some(socket)) = (&mut outbox.pipe, channel.transport.socket()) else {
+            return Ok(true);
+        };
+        let written = match splice(&pipe.reader, None, socket, None, pipe.length, FLAGS) {
+            Ok(0) | Err(Errno::EAGAIN) => {
+                channel.flags -= Flags::WRITABLE;
+                return Ok(false);
+            }
+            // A splice that meets a reset midway returns its byte count and discards the error, and
+            // the next one gets EPIPE. Report a reset, because EPIPE would count as a clean end.
+            Err(Errno::EPIPE) if wrote_part && !channel.flags.contains(Flags::HUNG_UP) => {
+                return Err(Errno::ECONNRESET.into());
+            }
+            outcome => outcome?,
+        };
+        wrote_part = true;
+        pipe.length -= written;
+        let emptied = outbox.pipe.take_if(|pipe| pipe.length == 0);
+        channel.count_written(written, core.now);
+        if let Some(pipe) = emptied {
+            return_pipe(core, pipe);
+        }
     }
 }
 
-impl EventLoop {
-    /// Splices once from a bulk stream to its partner, and says how much. `None` asks for a plain read.
-    #[inline]
-    pub(super) fn try_splice(&mut self, id: ChannelId) -> Option<usize> {
-        let source = &self.channels[id];
-        // splice stops at an urgent byte, and cannot get past it.
-        if !source.sizer.is_bulk()
-            || source.flags.intersects(Flags::SAW_URGENT | Flags::ERROR_PENDING)
-        {
-            return None;
-        }
-        let sink_id = source.partner?;
-        let sink = self.channel(sink_id)?;
-        let sink_is_free = sink.outbox.is_none() && sink.accepts_writes();
-        if !(sink_is_free && source.is_spliceable() && sink.is_spliceable())
-            || self.is_over_budget()
-        {
-            return None;
-        }
-        self.splice(id, sink_id)
+fn return_pipe(core: &mut LoopCore, pipe: Pipe) {
+    core.pipes.free.push(pipe);
+    if !std::mem::replace(&mut core.pipes.is_trim_scheduled, true) {
+        core.schedule(KEEP_UNUSED, trim_pipes);
     }
+}
 
-    fn splice(&mut self, id: ChannelId, sink_id: ChannelId) -> Option<usize> {
-        let now = self.now();
-        let mut pipe = self.pipes.take(now)?;
-        let source = &mut self.channels[id];
-        let moved =
-            match splice(source.transport.socket()?, None, &pipe.writer, None, PIPE_SIZE, FLAGS) {
-                Ok(moved) if moved > 0 => moved,
-                outcome => {
-                    self.return_pipe(pipe);
-                    match outcome {
-                        // An end is left to a plain read, which can tell it from an urgent byte.
-                        Ok(_) | Err(Errno::EINTR | Errno::EINVAL | Errno::ENOMEM) => return None,
-                        Err(Errno::EAGAIN) => self.channels[id].flags -= Flags::READABLE,
-                        Err(errno) => self.fail(id, errno.into()),
-                    }
-                    return Some(0);
-                }
-            };
-        // A short splice may only mean that the pipe has no slots left. Asking now, and not after the
-        // write, leaves what arrives meanwhile to gather into a larger splice.
-        if moved < PIPE_SIZE && source.trusts_short_reads() && source.transport.unread() == 0 {
-            source.flags -= Flags::READABLE;
-        }
-        source.sizer.record(moved);
-        source.count_read(moved, now);
-        self.count_for_client(id, Stat::SplicedBytes, moved);
-        pipe.length = moved;
-        self.channels[sink_id].outbox.insert(buffer_pool::take()).pipe = Some(pipe);
-        let outcome = self.drain_pipe(sink_id);
-        self.outbox_changed(sink_id, 0);
-        if let Err(error) = outcome {
-            self.write_failed(sink_id, error);
-        }
-        Some(moved)
-    }
-
-    /// Writes out a channel's spliced bytes, and says whether none are left.
-    #[inline]
-    pub(super) fn drain_pipe(&mut self, id: ChannelId) -> io::Result<bool> {
-        let (now, mut was_cut_short) = (self.now(), false);
-        loop {
-            let channel = &mut self.channels[id];
-            let Some(outbox) = &mut channel.outbox else { return Ok(true) };
-            let (Some(pipe), Some(socket)) = (&mut outbox.pipe, channel.transport.socket()) else {
-                return Ok(true);
-            };
-            // Each round moves bytes or ends the loop, and a pipe holds a bounded number.
-            let written = match splice(&pipe.reader, None, socket, None, pipe.length, FLAGS) {
-                Ok(0) | Err(Errno::EAGAIN) => {
-                    channel.flags -= Flags::WRITABLE;
-                    return Ok(false);
-                }
-                // A splice that meets a reset midway reports its bytes and swallows the error. What
-                // is left cannot be told from a clean end, and an abort must not pass for one.
-                Err(Errno::EPIPE) if was_cut_short && !channel.flags.contains(Flags::HUNG_UP) => {
-                    return Err(Errno::ECONNRESET.into());
-                }
-                outcome => outcome?,
-            };
-            was_cut_short = true;
-            pipe.length -= written;
-            let emptied = outbox.pipe.take_if(|pipe| pipe.length == 0);
-            channel.count_written(written, now);
-            if let Some(pipe) = emptied {
-                self.return_pipe(pipe);
-            }
-        }
-    }
-
-    fn return_pipe(&mut self, pipe: Pipe) {
-        self.pipes.free.push(pipe);
-        if !std::mem::replace(&mut self.pipes.is_trim_scheduled, true) {
-            self.schedule(KEEP_UNUSED, Self::trim_pipes);
-        }
-    }
-
-    /// Gives descriptors back once the bulk traffic has stopped.
-    fn trim_pipes(&mut self) {
-        self.pipes.is_trim_scheduled = std::mem::take(&mut self.pipes.was_used);
-        if self.pipes.is_trim_scheduled {
-            self.schedule(KEEP_UNUSED, Self::trim_pipes);
-        } else {
-            self.pipes.free.clear();
-        }
+/// Closes the free pipes once bulk traffic has stopped, to release their descriptors.
+fn trim_pipes(event_loop: &mut EventLoop) {
+    let pipes = &mut event_loop.core.pipes;
+    pipes.is_trim_scheduled = std::mem::take(&mut pipes.was_used);
+    if pipes.is_trim_scheduled {
+        event_loop.schedule(KEEP_UNUSED, trim_pipes);
+    } else {
+        pipes.free.clear();
     }
 }

@@ -1,0 +1,123 @@
+//! A listening channel: how other threads control it, and how its clients get channels of their own.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::channel::addresses::Peer;
+use super::channel::flow::Pause;
+use super::channel::state::{CloseMode, Flags};
+use super::channel::{Channel, ChannelId, Role};
+use super::event_loop::EventLoop;
+use super::group::LoopHandle;
+use super::pipeline::{Initializer, Pipeline, dispatch};
+use super::server_bootstrap::{Accepted, Connection, ServerBootstrap};
+use super::transport::{self, Stream, Transport, sessions};
+use crate::stats::{CloseReason, Stat};
+
+/// Controls a listening channel from any thread. Each method queues a task on the channel's loop,
+/// so none of this work runs inside a handler.
+pub struct ServerChannel {
+    pub(super) event_loop: LoopHandle,
+    pub(super) id: ChannelId,
+}
+
+impl ServerChannel {
+    /// Gives the channel new settings and handlers. Its streams keep theirs, and each datagram
+    /// client gets a new session with its next datagram.
+    pub fn reconfigure(&self, bootstrap: ServerBootstrap) {
+        let id = self.id;
+        self.event_loop.execute(move |event_loop| {
+            let pipeline = Pipeline::from_initializer(&bootstrap.parent);
+            let Some(channel) = event_loop.channels.get_mut(id) else { return };
+            let Some(current) = channel.transport.bootstrap_mut() else { return };
+            *current = bootstrap;
+            dispatch::drop_handlers(channel, &mut event_loop.core);
+            event_loop.start(id, pipeline);
+            event_loop.resume(id, Pause::CAPACITY);
+            sessions::renew(&mut event_loop.channels, &mut event_loop.core, id);
+        });
+    }
+
+    /// Closes the channel and its datagram sessions, and then calls `on_closed`. Its streams stay open.
+    /// With `drain_backlog`, it first takes the clients and datagrams that wait in the kernel, which
+    /// closing the socket would destroy.
+    pub fn close(
+        self,
+        reason: CloseReason,
+        drain_backlog: bool,
+        on_closed: impl FnOnce() + Send + 'static,
+    ) {
+        let id = self.id;
+        self.event_loop.execute(move |event_loop| {
+            if drain_backlog {
+                drain(event_loop, id);
+            }
+            event_loop.on_closed(id, |_, _| on_closed());
+            sessions::close_all(event_loop, id, reason);
+            event_loop.close(id, reason, CloseMode::Graceful);
+        });
+    }
+}
+
+fn drain(event_loop: &mut EventLoop, id: ChannelId) {
+    /// Enough for a full backlog, and bounded so that a flood cannot keep the channel open.
+    const ROUNDS: usize = 256;
+    for _ in 0..ROUNDS {
+        let Some(channel) = event_loop.channels.get_mut(id) else { return };
+        channel.flags |= Flags::READABLE;
+        transport::serve(event_loop, id);
+        if event_loop.channel(id).is_none_or(|channel| !channel.wants_input()) {
+            return;
+        }
+    }
+}
+
+/// Sends a new client through the listening channel's pipeline.
+pub(super) fn offer(event_loop: &mut EventLoop, listener: ChannelId, client: Accepted) {
+    if event_loop.channels[listener].pipeline().is_some_and(|pipeline| pipeline.inbound.is_empty())
+    {
+        admit(event_loop, listener, client);
+    } else {
+        dispatch::call_first(event_loop, listener, |handler, ctx| handler.accepted(ctx, client));
+    }
+    dispatch::run_deferred(event_loop);
+}
+
+/// Assigns a loop to a client that has passed the listening channel's pipeline.
+pub(super) fn admit(event_loop: &mut EventLoop, listener: ChannelId, client: Accepted) {
+    let Some(bootstrap) = event_loop.channels[listener].transport.bootstrap_mut() else { return };
+    let child = bootstrap.child.clone();
+    let worker = (!matches!(client.connection, Connection::Session(_)))
+        .then(|| bootstrap.workers.next().clone());
+    let open = move |event_loop: &mut EventLoop| open_client(event_loop, client, &child);
+    match worker {
+        Some(worker) if !worker.is(event_loop.handle()) => worker.execute(open),
+        _ => event_loop.defer(open),
+    }
+}
+
+fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initializer) {
+    static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+    let (transport, reserved_fd) = match client.connection {
+        Connection::Tcp(socket, fd) => (Transport::Stream(Stream::Tcp(socket)), fd),
+        Connection::Unix(socket, fd) => (Transport::Stream(Stream::Unix(socket)), fd),
+        Connection::Local(socket, reset) => (Transport::Stream(Stream::Local(socket, reset)), None),
+        Connection::Session(session) => (Transport::Session(session), None),
+    };
+    let mut channel = Channel::new(Role::Client, transport, client.membership, event_loop.now());
+    channel.serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
+    channel.set_addresses(client.addresses);
+    if !client.attributes.is_empty() {
+        *channel.attributes_mut() = client.attributes;
+    }
+    match transport::register(event_loop, channel) {
+        Ok(id) => {
+            event_loop.channels[id].counters().add(Stat::Opened, 1);
+            let pipeline = Pipeline::from_initializer(initializer);
+            drop(reserved_fd);
+            dispatch::start(event_loop, id, pipeline);
+        }
+        Err(error) => {
+            tracing::error!(peer = %Peer(client.addresses.peer), %error, "cannot watch a new connection")
+        }
+    }
+}
