@@ -21,7 +21,7 @@ use super::channel::state::{CloseMode, Flags};
 use super::channel::table::Channels;
 use super::channel::{Channel, ChannelId, pair};
 use super::group::LoopHandle;
-use super::loop_core::LoopCore;
+use super::loop_core::{LoopCore, Task};
 use super::pipeline::message::Message;
 use super::pipeline::{Edit, Event, Pipeline, dispatch};
 use super::timers::{Action, Repeat, TimerId};
@@ -53,6 +53,9 @@ pub struct EventLoop {
     pub(super) read_buffer: Box<[u8]>,
     /// Dialled channels whose keepalive is still to be enabled, with its idle time.
     pub(super) awaiting_keepalive: Vec<(ChannelId, Duration)>,
+    /// Output operations on the channel whose handlers are running, to be made when they return.
+    /// Only one channel's inbound handlers run at a time, so the loop needs only one queue.
+    pub(super) postponed: VecDeque<Task>,
     pub(super) turn_end: VecDeque<Rc<dyn TurnEnd>>,
     locals: Vec<Rc<dyn Any>>,
     handle: LoopHandle,
@@ -66,6 +69,7 @@ impl EventLoop {
             poll,
             read_buffer: vec![0; READ_BUFFER].into(),
             awaiting_keepalive: Vec::new(),
+            postponed: VecDeque::new(),
             turn_end: VecDeque::new(),
             locals: Vec::new(),
             handle,
@@ -191,10 +195,14 @@ impl EventLoop {
 
     // Output.
 
-    /// Writes from the tail of a channel's pipeline.
+    /// Writes from the tail of a channel's pipeline. If that channel's handlers are running, the
+    /// message is copied and written when they return. A later flush, flush promise, half-close or
+    /// graceful close made through the loop waits for it.
     #[inline]
     pub fn write(&mut self, id: ChannelId, message: Message<'_>) {
-        dispatch::enter_at_tail(self, id, |ctx| ctx.write(message));
+        if !dispatch::enter_at_tail(self, id, |ctx| ctx.write(message)) {
+            dispatch::postpone_write(self, id, message);
+        }
     }
 
     /// Queues output without passing it through any handler.
@@ -205,7 +213,9 @@ impl EventLoop {
 
     #[inline]
     pub fn flush(&mut self, id: ChannelId) {
-        dispatch::enter_at_tail(self, id, |ctx| ctx.flush());
+        if !dispatch::enter_at_tail(self, id, |ctx| ctx.flush()) {
+            dispatch::postpone(self, move |event_loop| event_loop.flush(id));
+        }
     }
 
     /// Flushes, and writes without waiting for the end of the turn.
@@ -223,6 +233,9 @@ impl EventLoop {
         id: ChannelId,
         callback: impl FnOnce(&mut EventLoop, bool) + 'static,
     ) {
+        if dispatch::has_postponed(self, id) {
+            return dispatch::postpone(self, move |event_loop| event_loop.on_flushed(id, callback));
+        }
         match self.channels.get_mut(id) {
             Some(channel) if channel.outbox.is_some() => {
                 channel.extras().promises.flush.push(Box::new(callback))
@@ -302,6 +315,11 @@ impl EventLoop {
     /// Sends FIN after what has been written. The channel closes once its input has ended too.
     /// `reason` says which side ended first. Datagram channels have no half-close, and time out instead.
     pub fn shutdown_output(&mut self, id: ChannelId, reason: CloseReason) {
+        if dispatch::has_postponed(self, id) {
+            return dispatch::postpone(self, move |event_loop| {
+                event_loop.shutdown_output(id, reason)
+            });
+        }
         if let Some(channel) = self.channels.get_mut(id) {
             channel.shutdown_output(&mut self.core, reason);
         }
@@ -309,6 +327,9 @@ impl EventLoop {
 
     /// Closes any channel of this loop; see [`Context::close`](super::Context::close).
     pub fn close(&mut self, id: ChannelId, reason: CloseReason, mode: CloseMode) {
+        if !mode.is_immediate() && dispatch::has_postponed(self, id) {
+            return dispatch::postpone(self, move |event_loop| event_loop.close(id, reason, mode));
+        }
         dispatch::enter_at_tail(self, id, |ctx| ctx.close(reason, mode));
         // The call above does not reach the head if the channel's handlers are running, or one panics.
         if let Some(channel) = self.channels.get_mut(id) {

@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::context::{Context, OutboundContext};
-use super::message::Message;
+use super::message::{Frames, Message, Span};
 use super::{Edit, Entry, Event, Inbound, Pipeline};
 use crate::engine::channel::state::{CloseMode, Flags};
 use crate::engine::channel::{Channel, ChannelId, closing, pair};
@@ -32,26 +32,85 @@ pub(in crate::engine) fn run_task(event_loop: &mut EventLoop, task: impl FnOnce(
     }
 }
 
-/// Starts an outbound operation at the tail of a channel's pipeline.
+/// Starts an outbound operation at the tail of a channel's pipeline. Returns false if it cannot,
+/// because that pipeline is running.
 #[inline]
 pub(in crate::engine) fn enter_at_tail(
     event_loop: &mut EventLoop,
     id: ChannelId,
     call: impl FnOnce(&mut OutboundContext<'_>),
-) {
-    let Some(channel) = event_loop.channels.get_mut(id) else { return };
-    let Some(pipeline) = &mut channel.pipeline else { return };
+) -> bool {
+    let Some(channel) = event_loop.channels.get_mut(id) else { return true };
+    let Some(pipeline) = &mut channel.pipeline else { return false };
     if pipeline.outbound.is_empty() {
-        return call(&mut OutboundContext { event_loop, id, ahead: &mut [] });
+        call(&mut OutboundContext { event_loop, id, ahead: &mut [] });
+    } else {
+        borrow_pipeline(event_loop, id, |event_loop, pipeline| {
+            call(&mut OutboundContext { event_loop, id, ahead: &mut pipeline.outbound });
+        });
     }
-    with_pipeline(event_loop, id, |event_loop, pipeline| {
-        call(&mut OutboundContext { event_loop, id, ahead: &mut pipeline.outbound });
-    });
+    true
+}
+
+/// Queues an output operation until the running pipeline has returned.
+#[cold]
+pub(in crate::engine) fn postpone(
+    event_loop: &mut EventLoop,
+    operation: impl FnOnce(&mut EventLoop) + 'static,
+) {
+    event_loop.postponed.push_back(Box::new(operation));
+}
+
+#[cold]
+pub(in crate::engine) fn postpone_write(
+    event_loop: &mut EventLoop,
+    id: ChannelId,
+    message: Message<'_>,
+) {
+    match message {
+        Message::Bytes(bytes) => {
+            let bytes = bytes.to_vec();
+            postpone(event_loop, move |event_loop| event_loop.write(id, Message::Bytes(&bytes)));
+        }
+        Message::Frames(Frames { data, spans, framing }) => {
+            let mut copy = Vec::new();
+            let append = |span: &Span| {
+                let moved = span.moved_to(copy.len());
+                copy.extend_from_slice(&data[span.wire()]);
+                moved
+            };
+            let spans: Vec<_> = spans.iter().map(append).collect();
+            postpone(event_loop, move |event_loop| {
+                event_loop
+                    .write(id, Message::Frames(Frames { data: &copy, spans: &spans, framing }));
+            });
+        }
+    }
+}
+
+/// Whether the channel has postponed operations, which a later one must not overtake.
+#[inline]
+pub(in crate::engine) fn has_postponed(event_loop: &EventLoop, id: ChannelId) -> bool {
+    !event_loop.postponed.is_empty()
+        && event_loop.channel(id).is_some_and(|channel| channel.pipeline.is_none())
+}
+
+/// Runs a channel's inbound handlers, and then the output operations that had to wait for them.
+#[inline]
+fn with_pipeline(
+    event_loop: &mut EventLoop,
+    id: ChannelId,
+    run: impl FnOnce(&mut EventLoop, &mut Pipeline),
+) {
+    borrow_pipeline(event_loop, id, run);
+    while let Some(operation) = event_loop.postponed.pop_front() {
+        operation(event_loop);
+    }
 }
 
 /// Moves a pipeline out of its channel while `run` runs, so that its handlers can borrow the whole loop.
 #[inline]
-fn with_pipeline(
+fn borrow_pipeline(
     event_loop: &mut EventLoop,
     id: ChannelId,
     run: impl FnOnce(&mut EventLoop, &mut Pipeline),

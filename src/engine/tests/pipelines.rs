@@ -140,3 +140,55 @@ fn a_panic_in_a_read_leaves_the_loop_able_to_read() {
     assert!(channel.event_loop.channel(neighbour).is_some_and(|channel| !channel.is_closing()));
     assert_eq!(channel.event_loop.read_buffer.len(), READ_BUFFER);
 }
+
+/// A channel whose last handler answers each read with `action`, which goes through the loop.
+fn writing_to_itself(
+    journal: &Journal,
+    action: impl Fn(&mut EventLoop, ChannelId, Message<'_>) + 'static,
+) -> EmbeddedChannel {
+    let channel = EmbeddedChannel::stream(|pipeline| {
+        *pipeline = journal.probes(&["a"]);
+        pipeline.add("self", on_read(move |ctx, message| action(ctx.event_loop, ctx.id, message)));
+    });
+    journal.take();
+    channel
+}
+
+#[test]
+fn a_write_to_a_running_pipeline_follows_the_dispatch() {
+    let journal = Journal::default();
+    let mut channel = writing_to_itself(&journal, |event_loop, id, message| {
+        event_loop.write(id, message);
+        event_loop.write(id, Message::Frames(Frames::bare(b"-y-z", &[1..2, 3..4].map(Span::bare))));
+        event_loop.flush(id);
+    });
+    channel.feed(b"x");
+    assert_eq!(journal.take(), "a read, a write, a write");
+    assert_eq!(channel.take_output(), b"xyz");
+}
+
+#[test]
+fn a_flush_promise_and_a_graceful_close_wait_for_a_postponed_write() {
+    let journal = Journal::default();
+    let noted = journal.clone();
+    let mut channel = writing_to_itself(&journal, move |event_loop, id, message| {
+        let noted = noted.clone();
+        event_loop.write(id, message);
+        event_loop.on_flushed(id, move |_, done| noted.note(format!("flushed {done}")));
+        event_loop.close(id, CloseReason::Finished, CloseMode::Graceful);
+    });
+    channel.feed(b"x");
+    assert_eq!(journal.take(), "a read, a write, a Inactive(Finished), flushed true");
+    assert_eq!(channel.take_output(), b"x");
+}
+
+#[test]
+fn a_half_close_waits_for_a_postponed_write() {
+    let mut channel = writing_to_itself(&Journal::default(), |event_loop, id, message| {
+        event_loop.write(id, message);
+        event_loop.shutdown_output(id, CloseReason::ClientClosed);
+    });
+    channel.feed(b"x");
+    assert_eq!(channel.take_output(), b"x");
+    assert!(!channel.channel().unwrap().accepts_writes());
+}
