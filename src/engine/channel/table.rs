@@ -53,19 +53,20 @@ impl Channels {
     }
 }
 
-/// For a channel known to exist. Channels leave the table only from the top of the loop's stack.
+/// For a channel known to exist: one leaves the table only when the deferred queue runs. A stale id
+/// is a bug in the engine, and panics rather than reach another connection.
 impl Index<ChannelId> for Channels {
     type Output = Channel;
 
     #[inline]
     fn index(&self, id: ChannelId) -> &Channel {
-        &self.slots[id.slot as usize]
+        self.get(id).expect("a stale channel id")
     }
 }
 
 impl IndexMut<ChannelId> for Channels {
     #[inline]
     fn index_mut(&mut self, id: ChannelId) -> &mut Channel {
-        &mut self.slots[id.slot as usize]
+        self.get_mut(id).expect("a stale channel id")
     }
 }

@@ -136,3 +136,19 @@ fn a_coupled_channel_closes_with_its_partner_and_for_its_reason() {
     channel.run();
     assert_eq!(journal.take(), "a Inactive(ServerDown)");
 }
+
+#[test]
+#[should_panic(expected = "a stale channel id")]
+fn indexing_with_a_stale_id_does_not_reach_the_next_user_of_the_slot() {
+    let mut channel = EmbeddedChannel::stream(|_| ());
+    let stale = channel.add_neighbour(Pipeline::default());
+    channel.event_loop.close(stale, CloseReason::Killed, CloseMode::Immediate);
+    channel.run();
+    assert_eq!(channel.add_neighbour(Pipeline::default()).token(), stale.token());
+    let _ = &channel.event_loop.channels[stale];
+}
+
+#[test]
+fn a_channel_stays_small() {
+    assert!(size_of::<Channel>() <= 272);
+}
