@@ -195,8 +195,9 @@ pub(super) fn check_connect(channel: &mut Channel, core: &mut LoopCore) {
 }
 
 pub(super) fn finish_connect(channel: &mut Channel, core: &mut LoopCore, outcome: io::Result<()>) {
-    // So far the extras hold nothing else, and an idle connection should not pay for them.
-    let callback = channel.extras.take().and_then(|extras| extras.promises.connect);
+    let callback = channel.extras.as_mut().and_then(|extras| extras.promises.connect.take());
+    // Free extras that held only the callback, so that an idle connection stays small.
+    channel.extras.take_if(|extras| extras.is_unused());
     deadline::cancel(channel, core);
     if outcome.is_ok() {
         channel.lifecycle.connected();

@@ -83,6 +83,28 @@ pub(super) struct Extras {
     pub error: Option<std::io::Error>,
 }
 
+impl Extras {
+    /// Whether every field has its default value.
+    pub fn is_unused(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                local: None,
+                attributes,
+                promises: Promises { connect: None, flush, close },
+                pacer: None,
+                input_allowance: None,
+                unacknowledged: 0,
+                discounted_write: None,
+                lost_bytes: 0,
+                kernel_drops: 0,
+                is_watching_drops: false,
+                error: None,
+            } if attributes.is_empty() && flush.is_empty() && close.is_empty()
+        )
+    }
+}
+
 pub struct Channel {
     /// Set when it enters the loop's table.
     pub(super) id: ChannelId,

@@ -132,3 +132,28 @@ fn a_connect_promise_tells_of_success_refusal_and_cancellation() {
     let address = not_listening.local_addr().unwrap().as_socket().unwrap();
     assert_eq!(dial(address, false), Some(io::ErrorKind::ConnectionRefused));
 }
+
+/// Dials a listener, calls `while_connecting`, and turns the loop until the connect has succeeded.
+fn connected(while_connecting: impl FnOnce(&mut Channel)) -> (EventLoop, ChannelId) {
+    let (mut driver, mut event_loop) = LoopDriver::new("test".into(), Arc::default()).unwrap();
+    let ((_socket, address), (done, outcome)) = (listening(), mpsc::channel());
+    let id = Bootstrap::new(Profile::standalone("test"))
+        .connect(&mut event_loop, &Remote::Tcp(address), move |_, id| done.send(id).unwrap())
+        .unwrap();
+    while_connecting(event_loop.channel_mut(id).unwrap());
+    let mut turns = (0..30).map(|_| driver.turn(&mut event_loop, Some(SECOND)));
+    assert_eq!(turns.find_map(|()| outcome.try_recv().ok()).unwrap().unwrap(), id);
+    (event_loop, id)
+}
+
+#[test]
+fn what_is_attached_while_connecting_outlasts_the_connect() {
+    let (event_loop, id) = connected(|channel| channel.attributes_mut().add(7u8));
+    assert_eq!(event_loop.channel(id).unwrap().attribute::<u8>(), Some(&7));
+}
+
+#[test]
+fn a_connected_channel_with_nothing_attached_has_no_extras() {
+    let (event_loop, id) = connected(|_| ());
+    assert!(event_loop.channel(id).unwrap().extras.is_none());
+}
