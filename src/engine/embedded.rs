@@ -13,7 +13,7 @@ use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::pipeline::Pipeline;
 use super::pipeline::message::{Frames, Message, Span};
-use super::transport::{Memory, Stream, Transport, datagram};
+use super::transport::{SharedMemory, Stream, Transport, datagram};
 use crate::stats::{CloseReason, Counters};
 
 pub struct EmbeddedChannel {
@@ -21,7 +21,7 @@ pub struct EmbeddedChannel {
     driver: LoopDriver,
     id: ChannelId,
     profile: Arc<Profile>,
-    memory: Rc<RefCell<Memory>>,
+    memory: SharedMemory,
     closed: Rc<RefCell<Option<CloseReason>>>,
 }
 
@@ -37,14 +37,11 @@ impl EmbeddedChannel {
         Self::new(Transport::MemoryDatagram, build)
     }
 
-    fn new(
-        transport: fn(Rc<RefCell<Memory>>) -> Transport,
-        build: impl FnOnce(&mut Pipeline),
-    ) -> Self {
+    fn new(transport: fn(SharedMemory) -> Transport, build: impl FnOnce(&mut Pipeline)) -> Self {
         let (driver, mut event_loop) =
             LoopDriver::new("embedded".into(), Arc::default()).expect("an epoll descriptor");
         let (memory, closed) =
-            (Rc::<RefCell<Memory>>::default(), Rc::<RefCell<Option<CloseReason>>>::default());
+            (SharedMemory::default(), Rc::<RefCell<Option<CloseReason>>>::default());
         let profile = Profile::standalone("embedded");
         let mut channel = Channel::new(
             Role::Client,

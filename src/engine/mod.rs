@@ -10,6 +10,7 @@ mod budget;
 pub mod buffer_pool;
 mod channel;
 mod driver;
+#[cfg(test)]
 mod embedded;
 mod event_loop;
 mod executor;
@@ -35,6 +36,7 @@ pub use channel::promise::Pending;
 pub use channel::state::CloseMode;
 pub use channel::{Channel, ChannelId, Role, Totals};
 pub use driver::LoopDriver;
+#[cfg(test)]
 pub use embedded::EmbeddedChannel;
 pub use event_loop::{EventLoop, LoopSettings, TurnEnd};
 pub use executor::BlockingPool;

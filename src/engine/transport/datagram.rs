@@ -176,6 +176,7 @@ pub(super) fn write(channels: &mut Channels, core: &mut LoopCore, id: ChannelId)
     while let rest @ [first, ..] = &outbox.datagrams[done..] {
         let payload = &outbox.bytes[..first.length];
         let outcome = match (&channel.transport, channel.transport.socket()) {
+            #[cfg(test)]
             (Transport::MemoryDatagram(memory), _) => {
                 memory.borrow_mut().send(&[io::IoSlice::new(payload)]).map(|_| 1)
             }

@@ -1,7 +1,12 @@
 //! The stand-in for a socket under an embedded channel.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Read};
+use std::rc::Rc;
+
+/// The channel and its test each hold one.
+pub(in crate::engine) type SharedMemory = Rc<RefCell<Memory>>;
 
 #[derive(Default)]
 pub(in crate::engine) struct Memory {

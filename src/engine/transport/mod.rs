@@ -4,6 +4,7 @@ mod acceptor;
 pub(super) mod datagram;
 mod eviction;
 mod local;
+#[cfg(test)]
 mod memory;
 pub(super) mod sessions;
 mod splice;
@@ -13,11 +14,9 @@ mod stream_read;
 mod stream_write;
 mod sys;
 
-use std::cell::RefCell;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, RawFd};
-use std::rc::Rc;
 use std::time::Duration;
 
 use mio::Interest;
@@ -28,7 +27,8 @@ pub(super) use acceptor::{Acceptor, ReservedFd};
 pub use datagram::MAX_DATAGRAM;
 pub use local::LocalPort;
 pub(super) use local::ResetFlag;
-pub(super) use memory::Memory;
+#[cfg(test)]
+pub(super) use memory::SharedMemory;
 pub(super) use sessions::{Session, SessionTable};
 pub(super) use splice::{Pipe, PipePool};
 pub use stdio::bridge_stdio;
@@ -53,7 +53,8 @@ pub(super) enum Transport {
     Datagram(Socket),
     /// One client of a [`SessionTable`].
     Session(Box<Session>),
-    MemoryDatagram(Rc<RefCell<Memory>>),
+    #[cfg(test)]
+    MemoryDatagram(SharedMemory),
     Acceptor(Box<Acceptor>),
     Sessions(Box<SessionTable>),
 }
@@ -81,7 +82,9 @@ impl Transport {
             Self::Datagram(socket) => Some(socket),
             Self::Acceptor(acceptor) => Some(acceptor.socket()),
             Self::Sessions(table) => Some(&table.socket),
-            Self::Session(_) | Self::MemoryDatagram(_) => None,
+            Self::Session(_) => None,
+            #[cfg(test)]
+            Self::MemoryDatagram(_) => None,
         }
     }
 
@@ -111,10 +114,11 @@ impl Transport {
 
     /// Input that waits in the kernel.
     pub fn unread(&self) -> usize {
-        match self {
-            Self::Stream(Stream::Memory(memory)) => memory.borrow().input.len(),
-            _ => self.socket().map_or(0, sys::unread),
+        #[cfg(test)]
+        if let Self::Stream(Stream::Memory(memory)) = self {
+            return memory.borrow().input.len();
         }
+        self.socket().map_or(0, sys::unread)
     }
 
     fn registration(&self) -> Option<(RawFd, Interest)> {
@@ -194,6 +198,7 @@ pub(super) fn serve(event_loop: &mut EventLoop, id: ChannelId) {
         (Transport::Datagram(_) | Transport::Sessions(_), _) => datagram::read(event_loop, id),
         (Transport::Acceptor(_), _) => acceptor::accept(event_loop, id),
         (Transport::Session(_), _) => {}
+        #[cfg(test)]
         (Transport::MemoryDatagram(_), _) => {}
     }
 }

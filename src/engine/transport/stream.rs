@@ -1,20 +1,20 @@
 //! The kinds of stream socket, and their receive and send calls.
 
-use std::cell::RefCell;
 use std::io::{self, IoSlice};
-use std::rc::Rc;
 
 use rustix::net::{RecvFlags, SendFlags, recv, send};
 use socket2::Socket;
 
 use super::local::ResetFlag;
-use super::memory::Memory;
+#[cfg(test)]
+use super::memory::SharedMemory;
 
 pub(in crate::engine) enum Stream {
     Tcp(Socket),
     Unix(Socket),
     Local(Socket, ResetFlag),
-    Memory(Rc<RefCell<Memory>>),
+    #[cfg(test)]
+    Memory(SharedMemory),
 }
 
 /// The two calls that every message costs go straight to the kernel: in a threaded process, libc
@@ -23,6 +23,7 @@ impl Stream {
     pub fn socket(&self) -> Option<&Socket> {
         match self {
             Self::Tcp(socket) | Self::Unix(socket) | Self::Local(socket, _) => Some(socket),
+            #[cfg(test)]
             Self::Memory(_) => None,
         }
     }
@@ -37,6 +38,7 @@ impl Stream {
                 0 if reset.is_raised() => Err(io::ErrorKind::ConnectionReset.into()),
                 read => Ok(read),
             },
+            #[cfg(test)]
             Self::Memory(memory) => memory.borrow_mut().receive(buffer),
         }
     }
@@ -53,6 +55,7 @@ impl Stream {
             Self::Tcp(socket) | Self::Unix(socket) | Self::Local(socket, _) => {
                 socket.send_vectored(&parts)
             }
+            #[cfg(test)]
             Self::Memory(memory) => memory.borrow_mut().send(&parts),
         }
     }
