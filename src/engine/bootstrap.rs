@@ -51,7 +51,7 @@ impl StreamOptions {
         self.send_buffer.map_or(Ok(()), |size| socket.set_send_buffer_size(size))
     }
 
-    /// Sets only what differs from a new socket.
+    /// Sets only the options that differ from a new socket's defaults.
     pub fn apply_tcp(&self, socket: &Socket) -> io::Result<()> {
         if self.nodelay {
             socket.set_tcp_nodelay(true)?;

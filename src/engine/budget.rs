@@ -11,7 +11,7 @@ use super::channel::{ChannelId, pair};
 use super::event_loop::{EventLoop, LoopSettings};
 use super::loop_core::LoopCore;
 
-/// A loop keeps smaller changes to itself until its turn ends, by when most have cancelled out.
+/// A loop publishes smaller changes only at the end of its turn, when most have cancelled out.
 const PUBLISH_STEP: usize = 256 << 10;
 const RECHECK: Duration = Duration::from_millis(10);
 /// What a channel that holds nothing may read past the limit, so that healthy clients are still served.
@@ -24,7 +24,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// Loops call `on_pressure` again and again while they hold producers back. It must not block.
+    /// Loops call `on_pressure` repeatedly while usage is over the limit. It must not block.
     pub fn new(limit: usize, on_pressure: impl Fn() + Send + Sync + 'static) -> Self {
         Self { limit: limit.into(), used: 0.into(), on_pressure: Box::new(on_pressure) }
     }
@@ -35,7 +35,8 @@ impl Budget {
 
     pub fn set_limit(&self, limit: usize) {
         self.limit.store(limit, Relaxed);
-        // Silent holders are never paused, so no loop would notice.
+        // Report it here, because channels that hold memory without reading never make a loop check
+        // the limit.
         if self.used() > limit {
             (self.on_pressure)();
         }
@@ -46,7 +47,7 @@ impl Budget {
     }
 }
 
-/// One loop's account with the [`Budget`].
+/// One loop's share of the [`Budget`].
 pub(super) struct LocalBudget {
     settings: Arc<LoopSettings>,
     /// The change that has not been added to the shared total yet.

@@ -15,7 +15,7 @@ use super::pipeline::dispatch::{run_deferred, run_task};
 use super::{timers, transport};
 
 const EVENTS_A_TURN: usize = 256;
-/// Tasks run in batches of this many between looks at the clock, and at least one batch a turn.
+/// The loop checks the clock after this many tasks, and runs at least one such batch a turn.
 const TASK_BATCH: usize = 64;
 
 /// Turns the [`EventLoop`] that it was made with. Handlers and tasks get only the loop, so they
@@ -68,7 +68,8 @@ impl LoopDriver {
             tracing::error!(%error, "cannot poll for events");
         }
         event_loop.core.now = Instant::now();
-        // All readiness is noted before any handler runs, so no token can have changed its owner.
+        // Record all events before any handler runs, because a close could give a token to another
+        // channel.
         for event in &self.events {
             if let Some(channel) = event_loop.channels.by_token(event.token()) {
                 transport::note_readiness(channel, &mut event_loop.core, event);
@@ -81,10 +82,11 @@ impl LoopDriver {
         self.has_tasks || event_loop.core.has_work() || !event_loop.turn_end.is_empty()
     }
 
-    /// A turn, after its poll.
+    /// Runs the part of a turn that follows the poll.
     pub(super) fn work(&mut self, event_loop: &mut EventLoop) {
         run_deferred(event_loop);
-        // A channel that uses up its budget goes to the back, and waits for the next turn.
+        // A channel that uses up its share rejoins the back of the list, and waits for the next
+        // turn.
         for _ in 0..event_loop.core.ready.len() {
             let Some(id) = event_loop.core.ready.pop_front() else { break };
             if let Some(channel) = event_loop.channels.get_mut(id) {

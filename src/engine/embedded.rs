@@ -65,7 +65,7 @@ impl EmbeddedChannel {
         embedded
     }
 
-    /// Starts another stream on the same loop and in the same group. Its peer is silent.
+    /// Starts another stream on the same loop and in the same group. Its peer sends nothing.
     pub fn add_neighbour(&mut self, pipeline: Pipeline) -> ChannelId {
         let transport = Transport::Stream(Stream::Memory(Rc::default()));
         let channel = Channel::new(

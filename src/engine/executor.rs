@@ -9,7 +9,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 const QUEUED_JOBS: usize = 16_384;
 
-/// Its threads end when it is dropped. Nobody waits for them, since a job may be stuck.
+/// Its threads end when it is dropped. They are not joined, because a job may be stuck.
 pub struct BlockingPool(SyncSender<Job>);
 
 impl BlockingPool {
@@ -26,7 +26,7 @@ impl BlockingPool {
         Ok(Self(sender))
     }
 
-    /// False if the queue is full.
+    /// Returns false if the queue is full.
     pub fn try_execute(&self, job: impl FnOnce() + Send + 'static) -> bool {
         self.0.try_send(Box::new(job)).is_ok()
     }

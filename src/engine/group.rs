@@ -16,10 +16,10 @@ use super::event_loop::{EventLoop, LoopSettings};
 
 pub(super) type RemoteTask = Box<dyn FnOnce(&mut EventLoop) + Send>;
 
-/// Never a channel's slot.
+/// No channel has this token.
 const WAKER: Token = Token(usize::MAX);
 
-/// Time for the log to write out a panic.
+/// How long the process waits before exiting, so that the log can write a panic's message.
 const LOG_FLUSH_DELAY: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
@@ -27,10 +27,10 @@ pub struct LoopHandle(Arc<TaskQueue>);
 
 struct TaskQueue {
     name: String,
-    /// Bounded by its senders: a task stands for a connection within `max_connections`, or for a
+    /// The senders bound this queue: each task is a connection within `max_connections`, or a
     /// control request.
     tasks: Sender<RemoteTask>,
-    /// Set from a send until the loop looks, so that a batch of tasks costs one wake-up.
+    /// Set by a send and cleared by the loop, so that a batch of tasks costs one wake-up.
     is_notified: AtomicBool,
     waker: Waker,
 }
@@ -54,7 +54,7 @@ impl LoopHandle {
         if self.0.tasks.send(Box::new(task)).is_ok()
             && !self.0.is_notified.swap(true, Ordering::SeqCst)
         {
-            // An eventfd refuses a write only when it is already due to wake its reader.
+            // An eventfd write fails only when a wake-up is pending already.
             let _ = self.0.waker.wake();
         }
     }
@@ -64,7 +64,7 @@ impl LoopHandle {
         task: impl FnOnce(&mut EventLoop) -> T + Send + 'static,
     ) -> Pending<T> {
         let (promise, pending) = Pending::new();
-        // Nobody is left to tell if the waiter has given up.
+        // The send fails only if the caller has stopped waiting.
         self.execute(move |event_loop| drop(promise.try_send(task(event_loop))));
         pending
     }
@@ -93,8 +93,9 @@ impl EventLoopGroup {
                     Ok((driver, event_loop)) => {
                         let _ = started.send(Ok(event_loop.handle().clone()));
                         let _ = catch_unwind(AssertUnwindSafe(|| driver.run(event_loop)));
-                        // Only the engine's own panic gets here. Clients would go on being dealt
-                        // to the dead loop, and a supervisor can restart only a process that ends.
+                        // Only a panic in the engine itself gets here. Exit, because clients would
+                        // still be assigned to the dead loop, and a supervisor restarts only a
+                        // process that ends.
                         thread::sleep(LOG_FLUSH_DELAY);
                         std::process::exit(1);
                     }
@@ -115,12 +116,13 @@ impl EventLoopGroup {
         &self.loops
     }
 
-    /// Each loop in turn.
+    /// Returns the loops in round-robin order.
     pub fn next(&self) -> &LoopHandle {
         &self.loops[self.next.fetch_add(1, Ordering::Relaxed) % self.loops.len()]
     }
 
-    /// Runs `task` on every loop at once. The answer of one that takes longer than `timeout` is `None`.
+    /// Runs `task` on every loop at once, and returns the results: `None` for a loop that takes
+    /// longer than `timeout`.
     pub fn ask<T: Send + 'static>(
         &self,
         task: impl FnOnce(&mut EventLoop) -> T + Clone + Send + 'static,

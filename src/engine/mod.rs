@@ -1,8 +1,8 @@
 //! Event loops, channels and pipelines: Netty's model on mio.
 //!
-//! Handlers run only from the top of a loop's stack. Whatever one of them causes for another
-//! (a change of writability, a promise's result, a pipeline edit, a close) waits in the loop's
-//! deferred queue until the stack has unwound.
+//! The loop calls handlers only while no other handler is on the stack. Anything that one handler
+//! causes for another (a change of writability, a promise's result, a pipeline edit, a close) waits
+//! in the loop's deferred queue until the first has returned.
 
 mod backlog;
 mod bootstrap;

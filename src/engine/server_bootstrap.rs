@@ -20,7 +20,7 @@ use super::transport::{
 };
 use crate::stats::Counters;
 
-/// Something that is bound already. Binding can block, so it is done off the loops.
+/// A bound socket or local port. Binding can block, so it is not done on a loop.
 #[derive(Clone)]
 pub enum Bound {
     Tcp(Arc<Socket>),
@@ -41,7 +41,7 @@ impl Bound {
 /// A client on its way through the listening channel's pipeline.
 pub struct Accepted {
     pub addresses: Addresses,
-    /// They become the new channel's.
+    /// These become the new channel's attributes.
     pub attributes: Attributes,
     pub(super) connection: Connection,
     pub(super) membership: Membership,
@@ -89,7 +89,8 @@ pub struct ServerBootstrap {
 }
 
 impl ServerBootstrap {
-    /// Streams are dealt to `workers` in turn. Datagram sessions stay on their socket's loop.
+    /// Streams are assigned to `workers` round-robin. Datagram sessions stay on their socket's
+    /// loop.
     pub fn new(workers: EventLoopGroup, child_profile: Arc<Profile>, child: Initializer) -> Self {
         let unix_options = StreamOptions::default();
         Self {
@@ -113,12 +114,14 @@ impl ServerBootstrap {
         Self { max_children, ..self }
     }
 
-    /// Makes a new session at the cap take the place of a quiet one, for sessions that nothing replies to.
+    /// At the cap, makes a new session evict one of the least recently used. Use it only for
+    /// sessions that get no replies.
     pub fn evicts_sessions(self, evicts_sessions: bool) -> Self {
         Self { evicts_sessions, ..self }
     }
 
-    /// For accepted Unix sockets. TCP sockets inherit their options from the bound socket, at no cost.
+    /// Sets the options of accepted Unix sockets. TCP sockets inherit theirs from the bound socket,
+    /// at no cost.
     pub fn child_options(self, unix_options: StreamOptions) -> Self {
         Self { unix_options, ..self }
     }

@@ -43,7 +43,7 @@ struct Timer {
     action: Action,
 }
 
-/// An ordered set and not a heap, so that a cancelled timer really goes.
+/// It uses an ordered set rather than a heap, so that cancelling a timer frees its entry.
 #[derive(Default)]
 pub(super) struct Timers {
     slots: Slab<Timer>,
@@ -81,7 +81,7 @@ impl Timers {
     }
 }
 
-/// Runs the earliest timer if it is due, and says whether it was.
+/// Runs the earliest timer if it is due, and returns whether it ran.
 pub(super) fn run_due(event_loop: &mut EventLoop) -> bool {
     let now = event_loop.now();
     let Some((id, timer)) = event_loop.core.timers.pop_due(now) else { return false };

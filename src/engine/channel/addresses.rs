@@ -22,7 +22,8 @@ impl fmt::Display for Peer {
     }
 }
 
-/// A dual-stack socket shows IPv4 peers as mapped IPv6 addresses; nothing above the engine should see those.
+/// Converts a mapped IPv6 address to IPv4. A dual-stack socket reports IPv4 peers that way, and
+/// code above the engine should not see it.
 pub(in crate::engine) fn canonical(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         ip if ip.is_ipv4() => SocketAddr::new(ip, address.port()),

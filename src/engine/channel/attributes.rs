@@ -2,7 +2,8 @@
 
 use std::any::Any;
 
-/// They are dropped with the channel's socket, so a guard stored here lasts exactly as long.
+/// Attributes are dropped with the channel's socket, so a guard stored here lives exactly as long
+/// as the socket.
 #[derive(Default)]
 pub struct Attributes(Vec<Box<dyn Any + Send>>);
 
@@ -16,7 +17,8 @@ impl Attributes {
         self.0.push(Box::new(value));
     }
 
-    /// Keeps a guard that counts the channel against a limit, until it closes or has been replaced.
+    /// Stores a guard that counts the channel against a limit, until the channel closes or a reload
+    /// replaces its session.
     pub fn add_claim(&mut self, guard: impl Send + 'static) {
         self.add(Claim { _guard: Box::new(guard) });
     }

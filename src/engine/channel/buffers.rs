@@ -1,4 +1,5 @@
-//! Memory that belongs to a loop: outboxes, lent to a channel only while it has output, and the size of reads.
+//! A channel's outbox, which it takes from the pool only while it has output, and the size of its
+//! reads.
 
 use bytes::BytesMut;
 
@@ -13,17 +14,18 @@ pub(in crate::engine) const DEFAULT_MAX_READ: usize = 256 << 10;
 /// Output that the kernel has not taken yet.
 #[derive(Default)]
 pub(in crate::engine) struct Outbox {
-    /// Spliced bytes. They leave before `bytes`.
+    /// Spliced bytes. They are written before `bytes`.
     pub pipe: Option<Pipe>,
     pub bytes: BytesMut,
-    /// On a datagram socket, how `bytes` divides.
+    /// On a datagram socket, the length and address of each datagram in `bytes`.
     pub datagrams: Vec<DatagramInfo>,
-    /// The unused room in `bytes` when a write last left some behind. It counts toward the buffer limit.
+    /// The unused capacity of `bytes` after the last partial write. It counts toward the buffer
+    /// limit.
     pub unused_capacity: usize,
 }
 
 impl Outbox {
-    /// Datagrams count with their envelopes, so that empty ones are not free.
+    /// Includes each datagram's `DatagramInfo`, so that empty datagrams count toward the limits.
     #[inline]
     pub fn len(&self) -> usize {
         self.bytes.len()
@@ -31,11 +33,11 @@ impl Outbox {
             + size_of_val(self.datagrams.as_slice())
     }
 
-    /// A stalled channel must not keep a large pooled buffer for a few bytes. Returns the slack
-    /// before and after.
+    /// Shrinks a mostly empty buffer, so that a stalled channel does not keep a large one for a few
+    /// bytes. Returns the unused capacity before and after.
     pub fn shrink(&mut self) -> (usize, usize) {
-        // The capacity hides what has been written out, until the buffer takes that back. It does
-        // so only when the copy is no larger than the gain.
+        // `capacity` excludes the space of written bytes until it is reclaimed. `try_reclaim` does
+        // that only when it copies no more than it gains.
         let _ = self.bytes.try_reclaim(self.bytes.capacity() - self.bytes.len() + 1);
         if self.bytes.capacity() > 4 * self.bytes.len() + 4096 {
             self.bytes = BytesMut::from(&self.bytes[..]);
@@ -51,7 +53,7 @@ impl Reusable for Box<Outbox> {
     fn reset(&mut self) {
         self.bytes.clear();
         self.datagrams.clear();
-        // Asking for more than is left makes the buffer take back what has been written out of it.
+        // Asking for more than the capacity makes the buffer reclaim the space of written bytes.
         let _ = self.bytes.try_reclaim(self.bytes.capacity() + 1);
     }
 
@@ -61,8 +63,8 @@ impl Reusable for Box<Outbox> {
     }
 }
 
-/// Follows a stream's recent reads. Small reads keep a slow reader's backlog small, and large ones
-/// save system calls.
+/// Chooses a stream's read size from its recent reads. Small reads keep the queue for a slow reader
+/// small, and large ones save system calls.
 #[derive(Clone, Copy)]
 pub(in crate::engine) struct ReadSizer {
     shift: u8,
@@ -80,7 +82,7 @@ impl ReadSizer {
         Self { shift: 14, largest: Self::DEFAULT_MAX, bulk: 0 }
     }
 
-    /// A cap holds regardless.
+    /// Raises the largest read size, unless it has been capped.
     pub fn widen(&mut self) {
         if self.largest == Self::DEFAULT_MAX {
             self.largest = READ_BUFFER.ilog2() as u8;
@@ -110,7 +112,8 @@ impl ReadSizer {
         };
     }
 
-    /// Whether splicing, which takes more system calls than a small copy, would pay.
+    /// Whether reads are large enough for splicing, which takes more system calls than a small
+    /// copy.
     pub fn is_bulk(self) -> bool {
         self.bulk >= 3
     }

@@ -80,7 +80,8 @@ impl Profile {
         Arc::new(Self { group, low_water, high_water, timeout, is_background: false })
     }
 
-    /// For channels that nobody configures, reports on or waits for.
+    /// A profile for background channels, which are not configured, reported, or waited for at
+    /// shutdown.
     pub fn standalone(name: &str) -> Arc<Self> {
         let (group, timeout) =
             (ChannelGroup::new(name, Arc::default()), Some(Duration::from_secs(5)));
@@ -94,7 +95,7 @@ impl Profile {
     }
 }
 
-/// One place in a group, held for as long as the socket is.
+/// Counts a channel in its group for as long as its socket is open.
 pub(in crate::engine) struct Membership(Arc<Profile>);
 
 impl Membership {

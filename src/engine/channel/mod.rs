@@ -1,4 +1,4 @@
-//! A channel's state.
+//! A channel: one socket or session, with its pipeline, output queue and counters.
 
 pub(super) mod addresses;
 pub(super) mod attributes;
@@ -57,13 +57,13 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub bytes_in: u64,
-    /// Taken by the kernel.
+    /// Bytes that the kernel has taken.
     pub bytes_out: u64,
     pub frames_in: u64,
     pub frames_out: u64,
 }
 
-/// What few channels need, kept apart so that an idle connection stays small.
+/// Rarely used state, boxed separately so that an idle connection stays small.
 #[derive(Default)]
 pub(super) struct Extras {
     pub local: Option<SocketAddr>,
@@ -72,12 +72,13 @@ pub(super) struct Extras {
     pub pacer: Option<Pacer>,
     /// Input that may still be read before the stream counts as ended.
     pub input_allowance: Option<usize>,
-    /// The kernel's send queue at the last look.
+    /// The length of the kernel's send queue at the last check.
     pub unacknowledged: usize,
-    /// When a write that is no progress was last made, and the last write before it that was.
+    /// Times of the last heartbeat and the last real write before it.
     pub discounted_write: Option<(Instant, Instant)>,
     pub lost_bytes: usize,
-    /// The kernel's count of dropped datagrams at the last look, and whether another look is due.
+    /// The kernel's count of dropped datagrams at the last check, and whether another check is
+    /// scheduled.
     pub kernel_drops: u32,
     pub is_watching_drops: bool,
     pub error: Option<std::io::Error>,
@@ -206,7 +207,8 @@ impl Channel {
         self.opened
     }
 
-    /// When input last came. Time spent paused is not silence, so a paused channel answers `now`.
+    /// The time of the last read. A paused channel returns `now`, because the pause is not the
+    /// peer's silence.
     pub fn silent_since(&self, now: Instant) -> Instant {
         if self.is_paused() { now } else { self.last_read }
     }
@@ -236,7 +238,7 @@ impl Channel {
         self.transport.is_listening()
     }
 
-    /// Whether it only listens, or checks something, so that shutdown need not wait for it.
+    /// Whether it is a listener or a health check, which shutdown does not wait for.
     pub fn is_background(&self) -> bool {
         self.profile().is_background
     }
@@ -250,7 +252,7 @@ impl Channel {
         self.paused.contains(Pause::QUEUE)
     }
 
-    /// False from the high-water mark down to the low one.
+    /// False from when queued output passes the high-water mark until it falls to the low one.
     pub fn is_writable(&self) -> bool {
         !self.flags.contains(Flags::ABOVE_WATER)
     }
@@ -283,7 +285,7 @@ impl Channel {
         self.outbox.as_ref().map_or(0, |outbox| outbox.len())
     }
 
-    /// Queued output, and what handlers hold.
+    /// Queued output plus the bytes that its handlers hold.
     pub fn held(&self) -> usize {
         self.queued() + self.held_by_handlers
     }
@@ -301,19 +303,19 @@ impl Channel {
         &mut self.extras().attributes
     }
 
-    /// Declares that nobody wants its input, and that its writer accounts for unsent output, so
-    /// neither counts as lost when it closes.
+    /// Stops unread input and unsent output from counting as lost at the close. Use it when the
+    /// input is unwanted and the writer accounts for unsent output itself.
     pub fn mark_expendable(&mut self) {
         self.flags |= Flags::EXPENDABLE;
     }
 
-    /// For a pipeline that cannot splice, and holds no more than a read when it stalls. Fewer reads
-    /// mean fewer acknowledgements and wake-ups.
+    /// Allows larger reads, which mean fewer acknowledgements and wake-ups. Use it for a pipeline
+    /// that cannot splice, and that holds no more than one read when it stalls.
     pub fn widen_reads(&mut self) {
         self.sizer.widen();
     }
 
-    /// For a pipeline whose output can be many times its input.
+    /// Limits the size of reads, for a pipeline whose output can be many times its input.
     pub fn cap_reads(&mut self, bytes: usize) {
         self.sizer.cap(bytes);
     }

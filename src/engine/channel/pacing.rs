@@ -1,4 +1,5 @@
-//! Limits on a stream's rate. They sit at the socket, so that backpressure and closing need no special case.
+//! Limits on a stream's rate. They apply at the socket, so that backpressure and closing need no
+//! special case.
 
 use std::time::{Duration, Instant};
 
@@ -31,7 +32,7 @@ impl TokenBucket {
     }
 }
 
-/// One direction's pace.
+/// The rate limit of one direction.
 struct Pace {
     bucket: TokenBucket,
     is_waiting: bool,
@@ -46,7 +47,8 @@ enum Grant {
 impl Pace {
     fn new(per_second: usize, now: Instant) -> Self {
         let per_second = per_second.max(1) as f64;
-        // A tenth of a second's worth: smooth enough for a user, and few wake-ups.
+        // The bucket holds a tenth of a second of traffic, which looks smooth and needs few
+        // wake-ups.
         Self {
             bucket: TokenBucket::new(per_second, (per_second / 10.0).max(2.0), now),
             is_waiting: false,

@@ -1,4 +1,5 @@
-//! The results of operations that finish later: listeners on the loop, and a blocking wait off it.
+//! The results of operations that finish later: callbacks on the loop, and a blocking wait for
+//! other threads.
 
 use std::io;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
@@ -40,7 +41,7 @@ impl Promises {
     }
 }
 
-/// The result of work handed to a loop, for a thread that is not one.
+/// The result of a task, for a thread that is not a loop to wait for.
 #[must_use]
 pub struct Pending<T>(Receiver<T>);
 

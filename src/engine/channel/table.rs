@@ -38,7 +38,7 @@ impl Channels {
             .filter(|channel| channel.id.generation == id.generation)
     }
 
-    /// Valid only before any channel has closed since the poll that returned the token.
+    /// A token has no generation, so call this only before any channel has closed since the poll.
     #[inline]
     pub fn by_token(&mut self, token: mio::Token) -> Option<&mut Channel> {
         self.slots.get_mut(token.0)

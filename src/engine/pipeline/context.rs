@@ -113,7 +113,8 @@ impl Context<'_> {
         self.event_loop.resume(self.id, reason);
     }
 
-    /// Sets this handler's one timer, which goes when the handler or the channel does.
+    /// Sets this handler's one timer. It is cancelled when the handler is removed or the channel
+    /// closes.
     pub fn set_timer(&mut self, deadline: Instant) {
         self.cancel_timer();
         self.state.timer =
@@ -130,7 +131,7 @@ impl Context<'_> {
         self.state.timer.is_some()
     }
 
-    /// Says how much payload this handler holds now, for the buffer limit.
+    /// Reports how much payload this handler holds now, for the buffer limit.
     #[inline]
     pub fn set_held(&mut self, bytes: usize) {
         let after = u32::try_from(bytes).unwrap_or(u32::MAX);
@@ -167,7 +168,7 @@ impl Context<'_> {
     }
 }
 
-/// What an outbound handler may do: nothing here can call an inbound handler.
+/// An outbound handler's view of the pipeline. It cannot call an inbound handler.
 pub struct OutboundContext<'a> {
     pub(in crate::engine) event_loop: &'a mut EventLoop,
     pub(in crate::engine) id: ChannelId,
@@ -199,7 +200,8 @@ impl OutboundContext<'_> {
         }
     }
 
-    /// At the head this marks the channel, which is written once at the end of the turn.
+    /// At the head this marks the channel as dirty, and the loop writes it once at the end of the
+    /// turn.
     #[inline]
     pub fn flush(&mut self) {
         match self.next() {
@@ -217,7 +219,8 @@ impl OutboundContext<'_> {
         }
     }
 
-    /// For encoders on streams. Datagram channels count what they send by themselves.
+    /// Counts frames that an encoder has written to a stream. Datagram channels count theirs by
+    /// themselves.
     pub fn count_frames_out(&mut self, frames: usize) {
         self.event_loop.channels[self.id].count_frames_out(frames);
     }

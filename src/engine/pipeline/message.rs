@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Message<'a> {
-    /// A piece of a stream, cut anywhere.
+    /// Part of a stream, with arbitrary boundaries.
     Bytes(&'a [u8]),
     /// Whole frames or datagrams.
     Frames(Frames<'a>),
@@ -34,7 +34,7 @@ pub struct Frames<'a> {
     pub data: &'a [u8],
     /// In order, and not overlapping. There may be gaps between them.
     pub spans: &'a [Span],
-    /// Whose framing surrounds the payloads in `data`.
+    /// The framer whose framing surrounds the payloads in `data`.
     pub framing: FramingId,
 }
 
@@ -62,7 +62,7 @@ impl<'a> Frames<'a> {
         Self { spans: &self.spans[index..], ..*self }
     }
 
-    /// The frames with their framing, neighbours joined into one slice.
+    /// The frames with their framing. Adjacent frames are joined into one slice.
     pub fn wire_runs(&self) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let data = self.data;
         self.spans
@@ -120,8 +120,8 @@ impl Span {
     }
 }
 
-/// Names one configured framer. An encoder passes frames that carry its own id on as they came,
-/// and encodes all others: that is the whole difference between inherited and explicit framers.
+/// Identifies one configured framer. An encoder passes frames that carry its own id on unchanged,
+/// and encodes all others. Inherited and explicit framers differ in nothing else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FramingId(u64);
 
@@ -139,8 +139,8 @@ impl FramingId {
 pub trait Encoder: Send + Sync {
     fn id(&self) -> FramingId;
 
-    /// Appends `payload` to `out` as exactly one frame, and says where in `out` it lies.
-    /// On an error `out` is unchanged.
+    /// Appends `payload` to `out` as exactly one frame, and returns its position in `out`. On an
+    /// error `out` is unchanged.
     fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, EncodeError>;
 }
 

@@ -20,17 +20,17 @@ pub type Initializer = Arc<dyn Fn(&mut Pipeline) + Send + Sync>;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Event<'a> {
-    /// The channel is ready. A handler that must read a header first holds this back.
+    /// The channel is ready. A handler that must read a header first delays this event.
     Active,
-    /// A read has been delivered whole: the time to flush.
+    /// All of one read has been delivered. Handlers flush on this event.
     ReadComplete,
     /// The peer has ended its direction cleanly.
     InputClosed,
-    /// The channel crossed a water mark. Ask it which way.
+    /// The channel crossed a water mark. `Channel::is_writable` says in which direction.
     WritabilityChanged,
     /// The socket failed; `Inactive` follows.
     Error(&'a io::Error),
-    /// The last event. It may come without `Active`, and it is too late to write.
+    /// The last event. It may come without `Active`, and the channel accepts no more writes.
     Inactive(CloseReason),
     User(&'a dyn Any),
 }
@@ -40,14 +40,15 @@ pub trait Inbound {
     /// The handler has joined a channel's pipeline.
     fn added(&mut self, _ctx: &mut Context<'_>) {}
 
-    /// An edit has taken the handler out. `ctx` leads to whatever now follows its place, for leftover bytes.
+    /// An edit has removed the handler. It can pass leftover bytes through `ctx` to the handlers
+    /// now in its position.
     fn removed(&mut self, _ctx: &mut Context<'_>) {}
 
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
         ctx.fire_read(message);
     }
 
-    /// A listening channel has a new client. Dropping it turns the client away.
+    /// A listening channel has a new client. Dropping `client` refuses it.
     fn accepted(&mut self, ctx: &mut Context<'_>, client: Accepted) {
         ctx.fire_accepted(client);
     }
@@ -56,7 +57,7 @@ pub trait Inbound {
         ctx.fire(event);
     }
 
-    /// The deadline given to [`Context::set_timer`] has come.
+    /// The deadline given to [`Context::set_timer`] has passed.
     fn timer(&mut self, _ctx: &mut Context<'_>) {}
 
     /// False lets a stream be spliced past this handler, both ways, with no `read` or `write`.
@@ -65,7 +66,7 @@ pub trait Inbound {
     }
 }
 
-/// The half of a handler that writes pass, from tail to head.
+/// The half of a handler that writes pass through, from tail to head.
 pub trait Outbound {
     fn write(&mut self, ctx: &mut OutboundContext<'_>, message: Message<'_>) {
         ctx.write(message);
@@ -131,8 +132,8 @@ pub(super) struct HandlerState {
     pub held: u32,
 }
 
-/// The two halves lie in separate lists, so that a write made inside a read can pass back through
-/// handlers whose inbound halves are still borrowed.
+/// Inbound and outbound halves are in separate lists, so that a write made inside a read can pass
+/// back through handlers whose inbound halves are still borrowed.
 #[derive(Default)]
 pub struct Pipeline {
     pub(super) inbound: Vec<Entry>,
@@ -205,7 +206,7 @@ impl Pipeline {
             timer: None,
             held: 0,
         };
-        // Spare capacity would be paid for by every idle connection.
+        // Reserve exactly, because unused capacity would enlarge every idle connection.
         self.inbound.reserve_exact(1);
         self.inbound.push(Entry { handler, state });
         if let Some(outbound) = outbound {
@@ -222,7 +223,8 @@ impl Pipeline {
         })
     }
 
-    /// Where an edit applies, whether the handler there leaves, and what comes in.
+    /// Returns the index at which an edit applies, whether the handler there is removed, and the
+    /// handlers to insert.
     pub(super) fn locate(&self, edit: Edit) -> Option<(usize, bool, Pipeline)> {
         Some(match edit {
             Edit::AddAfter(selector, addition) => (self.position(selector)? + 1, false, addition),

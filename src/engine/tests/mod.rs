@@ -1,4 +1,4 @@
-//! The engine's own promises, on the embedded channel and on real loops.
+//! Tests of the engine's guarantees, on the embedded channel and on real loops.
 
 mod channels;
 mod loops;
@@ -27,7 +27,7 @@ impl Journal {
         self.0.take().join(", ")
     }
 
-    /// Handlers that note all that passes them, one for each name.
+    /// Builds one handler for each name, which records everything that passes it.
     fn probes(&self, names: &[&'static str]) -> Pipeline {
         let mut pipeline = Pipeline::default();
         for &name in names {
@@ -86,7 +86,7 @@ impl Outbound for Probe {
     }
 }
 
-/// A handler made of what it does with each read.
+/// A handler that calls a closure for each read.
 struct OnRead<F>(F);
 
 fn on_read<F: FnMut(&mut Context<'_>, Message<'_>)>(action: F) -> OnRead<F> {

@@ -23,14 +23,16 @@ use crate::engine::server_channel;
 const ACCEPTS_A_TURN: usize = 64;
 const RETRY: Duration = Duration::from_millis(100);
 const WARN_EVERY: Duration = Duration::from_secs(30);
-/// Descriptors are scarce once the kernel, which gives the lowest free one, gives one this near the limit.
+/// Descriptors count as scarce once an accepted one is this near the limit, since the kernel
+/// assigns the lowest free number.
 const SCARCE_WITHIN: u64 = 1024;
 
-/// It stays set: after that, a low number only means that some connection has just closed.
+/// It is never cleared, because a low descriptor afterwards only means that some connection has
+/// just closed.
 static DESCRIPTORS_ARE_SCARCE: AtomicBool = AtomicBool::new(false);
 
-/// A descriptor that is kept for a client's server until its pipeline starts. Without it, a crowd
-/// of clients could take every descriptor, and none of them could be forwarded.
+/// A descriptor reserved for a client's server until its pipeline starts. Without it, clients could
+/// take every descriptor, and none of them could be forwarded.
 pub(in crate::engine) type ReservedFd = Option<Registry>;
 
 pub(in crate::engine) struct Acceptor {
@@ -58,7 +60,8 @@ impl Acceptor {
         }
     }
 
-    /// An accept that finds nobody builds a socket and a file first, so asking is cheaper.
+    /// Polls the socket. That is cheaper than a failed accept, which first allocates a socket and a
+    /// file.
     fn has_clients(&self) -> bool {
         let mut asked = [PollFd::new(self.socket(), PollFlags::IN)];
         matches!(self.bound, Bound::Local(_))
@@ -141,7 +144,8 @@ fn retry_later(event_loop: &mut EventLoop, id: ChannelId, error: &io::Error) {
     event_loop.schedule(RETRY, move |event_loop| event_loop.resume(id, Pause::CAPACITY));
 }
 
-/// Linux reports a new connection's own pending error from accept. The next one is unaffected.
+/// Whether the error belongs to one new connection. Linux reports those from accept, and the next
+/// accept is unaffected.
 fn concerns_one_client(error: &io::Error) -> bool {
     use libc::*;
     matches!(

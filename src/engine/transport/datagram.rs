@@ -23,12 +23,13 @@ pub const MAX_DATAGRAM: usize = 65_507;
 const MAX_IPV6_DATAGRAM: usize = 65_527;
 
 const BATCHES_A_TURN: usize = 4;
-/// What all sessions of one socket may have waiting to be sent.
+/// The most output that all sessions of one socket may have queued.
 const SHARED_QUEUE: usize = 4 << 20;
 const DROP_CHECK_DELAY: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(1);
 
-/// A router has asked for smaller packets. The kernel fragments from now on, and the server is fine.
+/// Whether a router has asked for smaller packets. The kernel fragments from then on, so this is
+/// not a failure of the server.
 fn is_path_mtu_notice(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EMSGSIZE)
 }

@@ -9,12 +9,13 @@ use socket2::{Domain, Socket, Type};
 
 use crate::engine::channel::addresses::Addresses;
 
-/// A socket pair has no way to send a reset, so the two ends of a connection share this.
+/// Signals a reset between the two ends of a local connection, because a socket pair cannot send
+/// one.
 #[derive(Clone, Default)]
 pub struct ResetFlag(Arc<AtomicBool>);
 
 impl ResetFlag {
-    /// Call it before closing, which is what wakes the other end.
+    /// Call it before closing the socket, because the close is what wakes the other end.
     pub(super) fn raise(&self) {
         self.0.store(true, SeqCst);
     }
@@ -30,7 +31,8 @@ pub struct LocalPort {
     backlog: SyncSender<Waiting>,
     /// Only the listening channel's loop takes this lock.
     waiting: Mutex<Receiver<Waiting>>,
-    /// A byte written to the rope makes the bell readable, which is what the listener's loop polls.
+    /// A byte written to `wake_sender` makes `wake_receiver` readable, which the listener's loop
+    /// polls.
     wake_sender: Socket,
     wake_receiver: Socket,
 }
@@ -53,7 +55,7 @@ impl LocalPort {
             io::Error::new(io::ErrorKind::ConnectionRefused, "the local listener's backlog is full")
         };
         self.backlog.try_send((server, flag.clone(), addresses)).map_err(full)?;
-        // If the rope is full, the bell is ringing already.
+        // The send fails only if the socket is full, and then a wake-up is pending already.
         let _ = self.wake_sender.send(&[0]);
         Ok((client, flag))
     }
@@ -63,7 +65,8 @@ impl LocalPort {
     }
 
     pub(super) fn accept(&self) -> io::Result<Waiting> {
-        // Silenced before the look, so that a connection made after it rings again.
+        // Drain the wake-ups before checking the backlog, so that a later connection wakes the loop
+        // again.
         let _ = (&self.wake_receiver).read(&mut [0; 512]);
         let waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
         waiting.try_recv().map_err(|_| io::ErrorKind::WouldBlock.into())

@@ -30,7 +30,8 @@ pub(in crate::engine) struct SessionTable {
     pub bootstrap: ServerBootstrap,
     address: SocketAddr,
     pub(super) sessions: HashMap<Route, ChannelId>,
-    /// The next to be evicted, the quietest last. Ranked in bulk, so that a datagram updates no order.
+    /// Candidates for eviction, the least recently used last. They are ranked in bulk, so that
+    /// receiving a datagram updates no order.
     pub(super) least_recent: Vec<(Instant, ChannelId)>,
 }
 
@@ -45,7 +46,8 @@ impl SessionTable {
         let address = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::Unsupported)?;
         // On a wildcard bind, a reply must come from whichever address the client sent to.
         if address.ip().to_canonical().is_unspecified() {
-            // On a dual-stack socket too: only this says which address answers a broadcast.
+            // Set this on a dual-stack socket too, because only it gives the address from which to
+            // answer a broadcast.
             setsockopt(&*socket, sockopt::Ipv4PacketInfo, &true)?;
             if address.is_ipv6() {
                 setsockopt(&*socket, sockopt::Ipv6RecvPacketInfo, &true)?;

@@ -44,7 +44,7 @@ pub(in crate::engine) struct PipePool {
     free: Vec<Pipe>,
     /// Each pipe holds a clone, so the count of clones is the count of pipes.
     live_count: Rc<()>,
-    /// After the kernel has refused a pipe, copying goes on until then.
+    /// After the kernel has refused a pipe, streams are copied until this time.
     refused_until: Option<Instant>,
     is_trim_scheduled: bool,
     was_used: bool,

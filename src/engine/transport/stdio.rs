@@ -9,7 +9,7 @@ use std::thread;
 
 use socket2::Socket;
 
-/// Copies both ways, and returns when the socket has nothing more to say.
+/// Copies both ways, and returns when the socket's input ends.
 pub fn bridge_stdio(socket: Socket) -> io::Result<()> {
     socket.set_nonblocking(false)?;
     let input = socket.try_clone()?;
@@ -18,10 +18,11 @@ pub fn bridge_stdio(socket: Socket) -> io::Result<()> {
         let _ = input.shutdown(Shutdown::Write);
         outcome
     })?;
-    // Standard output itself would hold bytes back until a newline.
+    // Write to the descriptor, because `io::stdout` buffers until a newline.
     let outcome = copy(&socket, File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let _ = socket.shutdown(Shutdown::Both);
-    // The feeder may be blocked on a terminal, and ends with the process then.
+    // Do not wait for the input thread: it may be blocked on a terminal, and then ends with the
+    // process.
     if stdin_thread.is_finished() {
         outcome.and(stdin_thread.join().unwrap_or(Ok(())))
     } else {
@@ -29,7 +30,7 @@ pub fn bridge_stdio(socket: Socket) -> io::Result<()> {
     }
 }
 
-/// The other side leaving early is an end like any other: the pipeline's log says why it left.
+/// Treats an early close by the other side as a normal end, because the pipeline logs the reason.
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
     match io::copy(&mut from, &mut to) {
         Err(error)

@@ -17,7 +17,7 @@ pub(in crate::engine) enum Stream {
     Memory(SharedMemory),
 }
 
-/// The two calls that every message costs go straight to the kernel: in a threaded process, libc
+/// `recv` and `send` bypass libc, because every message needs them, and in a threaded process libc
 /// wraps each in atomic operations for thread cancellation.
 impl Stream {
     pub fn socket(&self) -> Option<&Socket> {

@@ -1,5 +1,5 @@
-//! The system calls that need `unsafe`. The safe wrappers of recvmmsg and sendmmsg allocate for each
-//! call or keep stale lengths, and the others have none.
+//! The system calls that need `unsafe`. The safe wrappers of recvmmsg and sendmmsg allocate for
+//! each call or keep stale lengths, and the other calls have no safe wrapper.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -97,7 +97,7 @@ impl DatagramBatch {
         Box::new(Self { headers: unsafe { zeroed() }, data: vec![0; BATCH * SLOT].into() })
     }
 
-    /// Receives up to `most` datagrams, and says how many.
+    /// Receives up to `most` datagrams, and returns their number.
     pub fn receive(&mut self, socket: &Socket, most: usize) -> io::Result<usize> {
         let most = most.min(BATCH);
         for (index, slot) in self.data.chunks_exact_mut(SLOT).take(most).enumerate() {
@@ -141,7 +141,8 @@ impl DatagramBatch {
         let local = match (control.header.cmsg_level, control.header.cmsg_type) {
             _ if control_length == 0 => None,
             (libc::IPPROTO_IP, libc::IP_PKTINFO) => {
-                // The first is ours even for a broadcast, but unset in what was queued before we asked.
+                // `ipi_spec_dst` is our address even for a broadcast, but is unset in datagrams
+                // queued before packet info was enabled.
                 let known =
                     [info4.ipi_spec_dst, info4.ipi_addr].into_iter().find(|ip| ip.s_addr != 0);
                 known.map(|ip| Ipv4Addr::from(ip.s_addr.to_ne_bytes()).into())
@@ -151,11 +152,12 @@ impl DatagramBatch {
             }
             _ => None,
         };
-        // A reply cannot come from a group address; the kernel then chooses.
+        // A reply cannot come from a multicast address, so let the kernel choose the source then.
         Route { peer, local: local.filter(|local: &IpAddr| !local.to_canonical().is_multicast()) }
     }
 
-    /// Sends the first datagrams of `bytes`, and says how many. An error concerns the very first.
+    /// Sends the first datagrams of `bytes`, and returns their number. An error applies to the
+    /// first datagram.
     pub fn send(
         &mut self,
         socket: &Socket,
