@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::admin::status::Identity;
+use super::admin::status::ListenerState;
 use super::pools::Pools;
 use crate::config::ListenerPlan;
 use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, StreamOptions};
@@ -26,10 +26,10 @@ pub struct ListenerContext<'a> {
 }
 
 pub struct Listener {
-    pub identity: Arc<Identity>,
+    pub state: Arc<ListenerState>,
     pub plan: ListenerPlan,
-    lasting: ReloadState,
-    lasting_on_accept: ReloadState,
+    reload_state: ReloadState,
+    accept_reload_state: ReloadState,
     bootstraps: HashMap<Transport, ServerBootstrap>,
 }
 
@@ -37,17 +37,17 @@ impl Listener {
     pub fn new(plan: ListenerPlan) -> Self {
         let counters = Arc::<Counters>::default();
         let group = || ChannelGroup::new(&plan.name, counters.clone());
-        let identity = Arc::new(Identity {
+        let state = Arc::new(ListenerState {
             streams: group(),
             sessions: group(),
             tap: Arc::default(),
             counters,
         });
         Self {
-            identity,
+            state,
             plan,
-            lasting: ReloadState::default(),
-            lasting_on_accept: ReloadState::default(),
+            reload_state: ReloadState::default(),
+            accept_reload_state: ReloadState::default(),
             bootstraps: HashMap::new(),
         }
     }
@@ -63,7 +63,7 @@ impl Listener {
         is_same
     }
 
-    pub fn replan(&mut self, plan: ListenerPlan) {
+    pub fn set_plan(&mut self, plan: ListenerPlan) {
         self.plan = plan;
         self.bootstraps.clear();
     }
@@ -71,7 +71,7 @@ impl Listener {
     pub fn bootstrap(
         &mut self,
         address: &Address,
-        around: &ListenerContext<'_>,
+        context: &ListenerContext<'_>,
     ) -> ServerBootstrap {
         let transport = match address {
             Address::Udp(_) => Transport::Datagram,
@@ -82,36 +82,36 @@ impl Listener {
             .bootstraps
             .get(&transport)
             .cloned()
-            .unwrap_or_else(|| self.prepare(transport, around));
+            .unwrap_or_else(|| self.prepare(transport, context));
         self.bootstraps.insert(transport, bootstrap.clone());
         bootstrap
     }
 
-    fn prepare(&mut self, transport: Transport, around: &ListenerContext<'_>) -> ServerBootstrap {
-        let (plan, identity) = (&self.plan, &self.identity);
-        let (group, patience, default_max) = match transport {
+    fn prepare(&mut self, transport: Transport, context: &ListenerContext<'_>) -> ServerBootstrap {
+        let (plan, state) = (&self.plan, &self.state);
+        let (group, timeout, default_max) = match transport {
             Transport::Datagram => (
-                &identity.sessions,
+                &state.sessions,
                 plan.session_timeout,
-                around.max_connections.min(DEFAULT_SESSIONS),
+                context.max_connections.min(DEFAULT_SESSIONS),
             ),
             Transport::Stream | Transport::Local => {
-                (&identity.streams, plan.half_close_timeout, around.max_connections)
+                (&state.streams, plan.half_close_timeout, context.max_connections)
             }
         };
-        let (tap, pools) = (identity.tap.clone(), |target: &Target| around.pools.get(target));
-        let mut build = BuildContext::new(transport, &mut self.lasting);
+        let (tap, pools) = (state.tap.clone(), |target: &Target| context.pools.get(target));
+        let mut build = BuildContext::new(transport, &mut self.reload_state);
         build.pools = Some(&pools);
-        build.is_dry_run = around.is_dry_run;
+        build.is_dry_run = context.is_dry_run;
         build.finishing = Arc::new(move |pipeline| tap.join(pipeline));
         let child = prepare_listener(&plan.pipeline, &mut build, plan.access_log);
         let parent = prepare_accept(
             &plan.accept_pipeline,
-            &mut BuildContext::new(transport, &mut self.lasting_on_accept),
+            &mut BuildContext::new(transport, &mut self.accept_reload_state),
         );
         ServerBootstrap::new(
-            around.workers.clone(),
-            Profile::new(group.clone(), &plan.socket, patience.0),
+            context.workers.clone(),
+            Profile::new(group.clone(), &plan.socket, timeout.0),
             child,
         )
         .parent(parent)

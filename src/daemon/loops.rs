@@ -11,7 +11,7 @@ use crate::config::RuntimeOptions;
 use crate::engine::{Budget, EventLoop, EventLoopGroup, LoopHandle, LoopSettings};
 
 /// A loop that takes this long to run a task is stuck.
-pub const PATIENCE: Duration = Duration::from_secs(5);
+pub const LOOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Loops {
@@ -25,9 +25,9 @@ pub struct Loops {
 
 impl Loops {
     pub fn start(runtime: &RuntimeOptions) -> io::Result<Self> {
-        let (alarm, alarms) = sync_channel(1);
+        let (report_pressure, pressure) = sync_channel(1);
         // An alarm that is already waiting says the same.
-        let budget = Budget::new(runtime.buffer_limit.0, move || _ = alarm.try_send(()));
+        let budget = Budget::new(runtime.buffer_limit.0, move || _ = report_pressure.try_send(()));
         let settings = Arc::new(LoopSettings { io_ratio: runtime.io_ratio.into(), budget });
         let workers = EventLoopGroup::start("worker", runtime.workers(), &settings)?;
         let (boss, all) = match runtime.boss_threads {
@@ -42,27 +42,27 @@ impl Loops {
         let loops = Self { boss: EventLoopGroup::of(boss.loops().into()), workers, all, settings };
         let (workers, settings) = (loops.workers.clone(), loops.settings.clone());
         thread::Builder::new()
-            .name("relief".into())
-            .spawn(move || memory_limit::run(&alarms, &workers, &settings.budget))?;
+            .name("memory-limit".into())
+            .spawn(move || memory_limit::run(&pressure, &workers, &settings.budget))?;
         Ok(loops)
     }
 
-    /// Runs `question` on every loop, and returns the answers of those that are not stuck.
+    /// Runs `task` on every loop, and returns the answers of those that are not stuck.
     pub fn ask<T: Send + 'static>(
         &self,
-        question: impl FnOnce(&mut EventLoop) -> T + Clone + Send + 'static,
+        task: impl FnOnce(&mut EventLoop) -> T + Clone + Send + 'static,
     ) -> Vec<T> {
-        self.all.ask(question, PATIENCE).into_iter().flatten().collect()
+        self.all.ask(task, LOOP_TIMEOUT).into_iter().flatten().collect()
     }
 
     /// How long each loop takes to run a task, and how many channels it has. `None` for one that is stuck.
     pub fn lags(
         &self,
-        patience: Duration,
+        timeout: Duration,
     ) -> impl Iterator<Item = (&LoopHandle, Option<(Duration, usize)>)> {
         let asked = Instant::now();
         self.all.loops().iter().zip(
-            self.all.ask(move |event_loop| (asked.elapsed(), event_loop.channel_count()), patience),
+            self.all.ask(move |event_loop| (asked.elapsed(), event_loop.channel_count()), timeout),
         )
     }
 }

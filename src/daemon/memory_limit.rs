@@ -11,38 +11,38 @@ use crate::engine::{
 use crate::stats::CloseReason;
 
 /// How long paused producers give their readers to free something.
-const GRACE: Duration = Duration::from_millis(100);
-const PATIENCE: Duration = Duration::from_secs(1);
+const GRACE_PERIOD: Duration = Duration::from_millis(100);
+const LOOP_TIMEOUT: Duration = Duration::from_secs(1);
 const DRAINING_WITHIN: Duration = Duration::from_secs(1);
 const DRAINING_DISCOUNT: usize = 16;
 
-pub fn run(alarms: &Receiver<()>, workers: &EventLoopGroup, budget: &Budget) {
-    for () in alarms {
+pub fn run(pressure: &Receiver<()>, workers: &EventLoopGroup, budget: &Budget) {
+    for () in pressure {
         let before = budget.used();
-        thread::sleep(GRACE);
+        thread::sleep(GRACE_PERIOD);
         if budget.used() > budget.limit() && budget.used() >= before {
-            shed(workers, budget);
+            close_largest(workers, budget);
             // Each loop has its own heap, which would keep what was freed while another's grows.
-            workers.ask(|_| (), PATIENCE);
+            workers.ask(|_| (), LOOP_TIMEOUT);
             release_free_memory();
         }
     }
 }
 
-struct Holder {
+struct Usage {
     id: ChannelId,
     held: usize,
     is_draining: bool,
 }
 
-impl Holder {
+impl Usage {
     /// A burst that is being read can briefly outweigh any one of a crowd that will never let go.
-    fn blame(&self) -> usize {
+    fn weight(&self) -> usize {
         if self.is_draining { self.held / DRAINING_DISCOUNT } else { self.held }
     }
 }
 
-fn holders(event_loop: &mut EventLoop) -> Vec<Holder> {
+fn usages(event_loop: &mut EventLoop) -> Vec<Usage> {
     let is_draining = |channel: &Channel| {
         channel.queued() > 0
             && channel.totals().bytes_out > 0
@@ -53,23 +53,21 @@ fn holders(event_loop: &mut EventLoop) -> Vec<Holder> {
         channel.role() == Role::Client
             || channel.partner().is_some_and(|client| event_loop.channel(client).is_none())
     });
-    let holder = |(id, channel): (ChannelId, &Channel)| Holder {
+    let usage = |(id, channel): (ChannelId, &Channel)| Usage {
         id,
         held: event_loop.held_by_pair(id),
         is_draining: is_draining(channel)
             || channel.partner().and_then(|id| event_loop.channel(id)).is_some_and(is_draining),
     };
-    clients.map(holder).filter(|holder| holder.held > 0).collect()
+    clients.map(usage).filter(|usage| usage.held > 0).collect()
 }
 
-fn shed(workers: &EventLoopGroup, budget: &Budget) {
-    let answers = workers.loops().iter().zip(workers.ask(holders, PATIENCE));
-    let mut holders: Vec<_> = answers
-        .flat_map(|(handle, holders)| {
-            holders.into_iter().flatten().map(move |holder| (holder, handle))
-        })
+fn close_largest(workers: &EventLoopGroup, budget: &Budget) {
+    let answers = workers.loops().iter().zip(workers.ask(usages, LOOP_TIMEOUT));
+    let mut usages: Vec<_> = answers
+        .flat_map(|(handle, usages)| usages.into_iter().flatten().map(move |usage| (usage, handle)))
         .collect();
-    let held_by_clients: usize = holders.iter().map(|(holder, _)| holder.held).sum();
+    let held_by_clients: usize = usages.iter().map(|(usage, _)| usage.held).sum();
     // The rest is in servers' queues, which closing clients would not shrink.
     let Some(room) = budget.limit().checked_sub(budget.used().saturating_sub(held_by_clients))
     else {
@@ -77,8 +75,8 @@ fn shed(workers: &EventLoopGroup, budget: &Budget) {
     };
     // Well under the limit, so that those who stay can get on.
     let mut excess = held_by_clients.saturating_sub(room / 4 * 3);
-    holders.sort_unstable_by_key(|(holder, _)| Reverse(holder.blame()));
-    for (Holder { id, held, .. }, handle) in holders {
+    usages.sort_unstable_by_key(|(usage, _)| Reverse(usage.weight()));
+    for (Usage { id, held, .. }, handle) in usages {
         if excess == 0 {
             break;
         }

@@ -54,9 +54,9 @@ pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
                 thread::sleep(pause);
                 true
             });
-        let mut troubles = troubles(&inventory);
-        troubles.extend((!has_finished).then(|| "not all was sent by `shutdown_timeout`".into()));
-        if troubles.is_empty() { Ok(()) } else { Err(troubles.join("; ")) }
+        let mut failures = failures(&inventory);
+        failures.extend((!has_finished).then(|| "not all was sent by `shutdown_timeout`".into()));
+        if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
     })
 }
 
@@ -78,7 +78,7 @@ fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
     plan.upstreams.retain(|upstream| used.contains(&upstream.name));
 }
 
-fn troubles(inventory: &Inventory) -> Vec<String> {
+fn failures(inventory: &Inventory) -> Vec<String> {
     let is_clean = [
         CloseReason::ClientClosed.label(),
         CloseReason::ServerClosed.label(),

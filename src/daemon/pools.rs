@@ -71,17 +71,17 @@ impl Pools {
     fn apply_one(&mut self, plan: UpstreamPlan) -> Option<String> {
         let before = self.running.get(&plan.name);
         let is_datagram = plan.options.is_datagram();
-        let alike = before.filter(|before| {
+        let same_protocol = before.filter(|before| {
             before.plan.pipeline_definition == plan.pipeline_definition
                 && before.plan.options.is_datagram() == is_datagram
         });
-        if let Some(same) = alike.filter(|before| before.plan.options == plan.options) {
+        if let Some(same) = same_protocol.filter(|before| before.plan.options == plan.options) {
             same.pool.fail_back();
             return None;
         }
         // The same protocol lets standing connections stay.
         let fresh = || plan.pipeline.as_ref().map(|entries| prepare_upstream(entries, is_datagram));
-        let protocol = alike.map_or_else(fresh, |before| before.protocol.clone());
+        let protocol = same_protocol.map_or_else(fresh, |before| before.protocol.clone());
         let pool = before.map_or_else(
             || Pool::new(&plan.name, &plan.options, protocol.clone(), &self.network),
             |before| before.pool.clone(),
@@ -99,9 +99,9 @@ impl Pools {
 /// Tried once on a spare socket, so that no connect has to.
 fn check_buffer_sizes(UpstreamPlan { name, options, .. }: &UpstreamPlan) {
     if options.socket.recv_buffer.or(options.socket.send_buffer).is_some() {
-        let tried = Socket::new(Domain::UNIX, Type::STREAM, None).and_then(|spare| {
-            StreamOptions::from(&options.socket).apply_buffers(&spare)?;
-            warn_if_clamped(&spare, &options.socket, &format!("upstream `{name}`"))
+        let tried = Socket::new(Domain::UNIX, Type::STREAM, None).and_then(|socket| {
+            StreamOptions::from(&options.socket).apply_buffers(&socket)?;
+            warn_if_clamped(&socket, &options.socket, &format!("upstream `{name}`"))
         });
         if let Err(error) = tried {
             tracing::warn!(upstream = name, %error, "cannot check the socket buffer sizes");

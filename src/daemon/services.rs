@@ -11,7 +11,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::admin::status::{Inventory, KernelDrops, ListenerEntry};
 use super::listener::{Listener, ListenerContext};
-use super::loops::{Loops, PATIENCE};
+use super::loops::{LOOP_TIMEOUT, Loops};
 use super::pools::Pools;
 use super::sockets::Sockets;
 use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
@@ -144,13 +144,13 @@ impl Services {
                 known => {
                     changed.insert(planned.name.clone());
                     let mut listener = known.unwrap_or_else(|| Listener::new(planned.clone()));
-                    listener.replan(planned.clone());
+                    listener.set_plan(planned.clone());
                     listener
                 }
             };
             self.listeners.insert(planned.name.clone(), listener);
         }
-        before.values().for_each(|removed| removed.identity.tap.end());
+        before.values().for_each(|removed| removed.state.tap.end());
         changed.extend(before.into_keys());
         changed
     }
@@ -158,7 +158,7 @@ impl Services {
     /// Starts the new listening channels, and gives the kept ones their new pipelines.
     fn serve(&mut self, wanted: &[Wanted], changed: &HashSet<String>) -> Vec<String> {
         let max_connections = allowed_connections(self.loops.all.loops().len(), wanted.len());
-        let around = ListenerContext {
+        let context = ListenerContext {
             workers: &self.loops.workers,
             pools: &self.pools,
             max_connections,
@@ -172,7 +172,7 @@ impl Services {
             else {
                 continue;
             };
-            let bootstrap = listener.bootstrap(&key.address, &around);
+            let bootstrap = listener.bootstrap(&key.address, &context);
             if let Some(serving) = self.serving.get_mut(key) {
                 if changed.contains(name) || serving.listener != *name {
                     serving
@@ -208,7 +208,7 @@ impl Services {
             let Some(Serving { listener, channels, .. }) = self.serving.get_mut(key) else {
                 continue;
             };
-            match pending.wait(PATIENCE).flatten() {
+            match pending.wait(LOOP_TIMEOUT).flatten() {
                 Ok(channel) => {
                     if !matches!(&key.address, Address::Local(name) if name == STDIO_PORT) {
                         tracing::info!(%listener, %address, "listening");
@@ -228,12 +228,12 @@ impl Services {
     /// Closes listening channels, and waits until they have gone. Their streams carry on. Returns their keys.
     pub fn stop_serving(
         &mut self,
-        is_due: impl Fn(&SocketKey) -> bool,
+        is_selected: impl Fn(&SocketKey) -> bool,
         reason: CloseReason,
     ) -> HashSet<SocketKey> {
         let (alive, all_gone) = channel::<()>();
         let mut stopped = HashSet::new();
-        for (key, serving) in self.serving.extract_if(|key, _| is_due(key)) {
+        for (key, serving) in self.serving.extract_if(|key, _| is_selected(key)) {
             // A stop looks like a restart from here, and would lose waiting datagrams with no count.
             let has_successor = reason == CloseReason::Shutdown
                 && !key.address.is_datagram()
@@ -245,7 +245,7 @@ impl Services {
             stopped.insert(key);
         }
         drop(alive);
-        let _ = all_gone.recv_timeout(PATIENCE);
+        let _ = all_gone.recv_timeout(LOOP_TIMEOUT);
         stopped
     }
 
@@ -255,7 +255,7 @@ impl Services {
         let entry = |ListenerPlan { name, .. }: &ListenerPlan| {
             let keys = keys.get(&Owner::Listener(name.clone()))?;
             Some(ListenerEntry {
-                identity: self.listeners.get(name)?.identity.clone(),
+                state: self.listeners.get(name)?.state.clone(),
                 addresses: keys
                     .iter()
                     .filter_map(|key| Some(self.sockets.get(key)?.shown.clone()))

@@ -9,7 +9,7 @@ use crate::handlers::Stop;
 use crate::stats::CloseReason;
 use crate::upstream::send;
 
-const LOOK_EVERY: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Stops accepting, and waits for the clients and queues, until `timeout` or until `wait` says to
 /// give up. `wait` is given how long to sleep. Says whether everything finished.
@@ -22,10 +22,10 @@ pub fn drain(
     // Local listeners stay, since queues that are being flushed may lead to them.
     let stopped =
         services.stop_serving(|key: &SocketKey| !key.address.is_local(), CloseReason::Shutdown);
-    services.sockets.let_go(|key| stopped.contains(key));
+    services.sockets.close_for_shutdown(|key| stopped.contains(key));
     services.loops.workers.broadcast(|event_loop| {
         send::stop(event_loop);
-        working_channels(event_loop).into_iter().for_each(|id| event_loop.notify(id, Stop));
+        foreground_channels(event_loop).into_iter().for_each(|id| event_loop.notify(id, Stop));
     });
     // A client may be on its way from one loop to another while they are asked, so ask thrice.
     let is_idle = || {
@@ -33,21 +33,21 @@ pub fn drain(
             !services
                 .loops
                 .all
-                .ask(is_busy, LOOK_EVERY * 10)
+                .ask(is_busy, POLL_INTERVAL * 10)
                 .iter()
                 .any(|busy| busy.unwrap_or(true))
         })
     };
     while !is_idle() {
-        if deadline.is_some_and(|deadline| Instant::now() >= deadline) || !wait(LOOK_EVERY) {
-            cut_short(services);
+        if deadline.is_some_and(|deadline| Instant::now() >= deadline) || !wait(POLL_INTERVAL) {
+            close_remaining(services);
             return false;
         }
     }
     true
 }
 
-fn working_channels(event_loop: &EventLoop) -> Vec<ChannelId> {
+fn foreground_channels(event_loop: &EventLoop) -> Vec<ChannelId> {
     event_loop
         .channels()
         .filter(|(_, channel)| !channel.is_background())
@@ -59,10 +59,10 @@ fn is_busy(event_loop: &mut EventLoop) -> bool {
     event_loop.channels().any(|(_, channel)| !channel.is_background()) || send::is_busy(event_loop)
 }
 
-fn cut_short(services: &Services) {
+fn close_remaining(services: &Services) {
     let close = |clients: bool| {
         move |event_loop: &mut EventLoop| {
-            let mut channels = working_channels(event_loop);
+            let mut channels = foreground_channels(event_loop);
             channels.retain(|&id| {
                 event_loop
                     .channel(id)

@@ -11,7 +11,7 @@ use signal_hook::iterator::Signals;
 use super::admin::inspector::Request;
 
 /// After a second signal, the main thread has this long to count and log what is left.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const EXIT_DELAY: Duration = Duration::from_millis(500);
 
 pub fn forward_to(requests: SyncSender<Request>) -> io::Result<()> {
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
@@ -26,7 +26,7 @@ pub fn forward_to(requests: SyncSender<Request>) -> io::Result<()> {
                 thread::spawn(move || requests.send(Request::Stop).is_ok());
             } else {
                 let _ = requests.try_send(Request::Stop);
-                thread::sleep(LAST_WORDS);
+                thread::sleep(EXIT_DELAY);
                 std::process::exit(0);
             }
         }

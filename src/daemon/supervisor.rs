@@ -24,7 +24,7 @@ use crate::config::{LogFormat, Plan, RuntimeOptions, Source};
 use crate::engine::release_free_memory;
 
 const WAITING_REQUESTS: usize = 64;
-const HOUSEKEEPING: Duration = Duration::from_secs(5);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Supervisor {
     source: Source,
@@ -129,7 +129,7 @@ impl Supervisor {
 
     fn serve(&mut self, inbox: &Receiver<Request>) {
         loop {
-            match inbox.recv_timeout(HOUSEKEEPING) {
+            match inbox.recv_timeout(MAINTENANCE_INTERVAL) {
                 Ok(Request::Reload { text, reply }) => {
                     let outcome = self.reload(text);
                     // Whoever asked may have given up.
@@ -183,9 +183,9 @@ impl Supervisor {
         self.systemd.stopping("Letting connections finish");
         self.collect_kernel_drops();
         tracing::info!(timeout = %self.runtime.shutdown_timeout, "stopping");
-        let is_patient = |pause| !matches!(inbox.recv_timeout(pause), Ok(Request::Stop));
-        shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, is_patient);
-        self.services.sockets.let_go(|_| true);
+        let keep_waiting = |pause| !matches!(inbox.recv_timeout(pause), Ok(Request::Stop));
+        shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, keep_waiting);
+        self.services.sockets.close_for_shutdown(|_| true);
         tracing::info!("stopped");
     }
 }

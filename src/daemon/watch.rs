@@ -12,7 +12,7 @@ use std::time::Duration;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Content that stays the same over this many polls is taken to be completely written.
-const SETTLED_POLLS: u32 = 4;
+const STABLE_POLLS: u32 = 4;
 const MAX_BYTES: u64 = 16 << 20;
 
 /// Watches until it is dropped.
@@ -94,8 +94,8 @@ impl Changes {
             (self.seen, self.polls) = (content, 0);
         }
         self.polls = self.polls.saturating_add(1);
-        let is_news = self.polls == SETTLED_POLLS && self.seen.as_ref() != Ok(&self.loaded);
-        is_news.then(|| self.seen.clone())
+        let has_changed = self.polls == STABLE_POLLS && self.seen.as_ref() != Ok(&self.loaded);
+        has_changed.then(|| self.seen.clone())
     }
 }
 
@@ -107,12 +107,12 @@ mod tests {
 
     /// Each letter is the file's content at one poll.
     fn reported(changes: &mut Changes, polls: &str) -> String {
-        let settled = polls.chars().filter_map(|text| changes.observe(Ok(text.into())));
-        settled.map(Result::unwrap).collect()
+        let stable = polls.chars().filter_map(|text| changes.observe(Ok(text.into())));
+        stable.map(Result::unwrap).collect()
     }
 
     #[test]
-    fn only_settled_content_is_reported_and_only_once() {
+    fn only_stable_content_is_reported_and_only_once() {
         assert_eq!(reported(&mut Changes::since("a".into()), "aaaaabbbcddddddddd"), "d");
     }
 

@@ -11,15 +11,15 @@ use super::operations::{Operations, ReloadError, TapStream};
 use super::report::{Connection, LoopStatus, Status};
 use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
-use crate::daemon::loops::{Loops, PATIENCE};
+use crate::daemon::loops::{LOOP_TIMEOUT, Loops};
 use crate::engine::{CloseMode, Role};
 use crate::stats::CloseReason;
 use crate::values::unknown_name;
 
 /// A reload may wait for host names in `bind` to resolve.
-const RELOAD_PATIENCE: Duration = Duration::from_secs(60);
+const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// Shorter than the timeouts of the probes that ask, so that they get a reason.
-const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type ReloadOutcome = Result<Vec<String>, ReloadError>;
 
@@ -69,7 +69,7 @@ impl Inspector {
 
     pub fn stuck_loop(&self) -> Option<String> {
         self.loops
-            .lags(HEALTH_PATIENCE)
+            .lags(HEALTH_TIMEOUT)
             .find(|(_, lag)| lag.is_none())
             .map(|(handle, _)| handle.name().into())
     }
@@ -77,8 +77,8 @@ impl Inspector {
 
 impl Operations for Inspector {
     fn status(&self) -> Status {
-        let loops = self.loops.lags(PATIENCE).map(|(handle, answer)| {
-            let (lag, channels) = answer.unwrap_or((PATIENCE, 0));
+        let loops = self.loops.lags(LOOP_TIMEOUT).map(|(handle, answer)| {
+            let (lag, channels) = answer.unwrap_or((LOOP_TIMEOUT, 0));
             LoopStatus {
                 name: handle.name().into(),
                 lag_seconds: lag.as_secs_f64(),
@@ -132,7 +132,7 @@ impl Operations for Inspector {
             return failed("too many reloads are waiting");
         }
         outcome
-            .recv_timeout(RELOAD_PATIENCE)
+            .recv_timeout(RELOAD_TIMEOUT)
             .unwrap_or_else(|_| failed("the daemon did not finish the reload; see its log"))
     }
 
@@ -145,18 +145,16 @@ impl Operations for Inspector {
 
     fn tap(&self, listener: &str) -> Result<TapStream, String> {
         let inventory = self.inventory.load_full();
-        let identities = || inventory.listeners.iter().map(|entry| &entry.identity);
-        let Some(identity) =
-            identities().find(|identity| &**identity.streams.name() == listener).cloned()
+        let states = || inventory.listeners.iter().map(|entry| &entry.state);
+        let Some(state) = states().find(|state| &**state.streams.name() == listener).cloned()
         else {
-            let names: Vec<&str> =
-                identities().map(|identity| &**identity.streams.name()).collect();
+            let names: Vec<&str> = states().map(|state| &**state.streams.name()).collect();
             return Err(unknown_name("listener", listener, &names));
         };
-        let stream = identity.tap.watch();
+        let stream = state.tap.watch();
         self.loops.ask(move |event_loop| {
-            identity.tap.join_running(event_loop, &identity.streams);
-            identity.tap.join_running(event_loop, &identity.sessions);
+            state.tap.join_running(event_loop, &state.streams);
+            state.tap.join_running(event_loop, &state.sessions);
         });
         Ok(stream)
     }

@@ -57,7 +57,7 @@ pub(crate) mod fake {
     /// A daemon with one of everything: listener `web`, upstream `pool` and connection 7.
     #[derive(Default)]
     pub struct Fake {
-        pub sickness: Mutex<Option<String>>,
+        pub health_error: Mutex<Option<String>>,
         pub reload_error: Mutex<Option<ReloadError>>,
         pub taps: Mutex<Vec<TapSender>>,
     }
@@ -137,7 +137,7 @@ pub(crate) mod fake {
         }
 
         fn health(&self) -> Result<(), String> {
-            self.sickness.lock().unwrap().clone().map_or(Ok(()), Err)
+            self.health_error.lock().unwrap().clone().map_or(Ok(()), Err)
         }
 
         fn tap(&self, listener: &str) -> Result<TapStream, String> {

@@ -37,7 +37,7 @@ impl Server {
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let (stopped, stop) = io::pipe()?;
-        let acceptor = Acceptor { name, listener, serve: Arc::new(serve), seats: Vec::new() };
+        let acceptor = Acceptor { name, listener, serve: Arc::new(serve), clients: Vec::new() };
         let acceptor = thread::Builder::new().name(name.into()).spawn(|| acceptor.run(stopped))?;
         Ok(Self { stop: Some(stop), acceptor: Some(acceptor) })
     }
@@ -59,7 +59,7 @@ struct Acceptor {
     listener: Socket,
     serve: Arc<Serve>,
     /// Oldest first.
-    seats: Vec<(Weak<Peer>, JoinHandle<()>)>,
+    clients: Vec<(Weak<Peer>, JoinHandle<()>)>,
 }
 
 struct Peer {
@@ -83,8 +83,8 @@ impl Acceptor {
             if watched[0].any() == Some(true) {
                 return;
             }
-            match self.listener.accept().and_then(|(socket, _)| self.seat(socket)) {
-                Err(error) if !is_passing(&error) => {
+            match self.listener.accept().and_then(|(socket, _)| self.admit(socket)) {
+                Err(error) if !is_transient(&error) => {
                     if !failing {
                         tracing::warn!(socket = self.name, %error, "cannot accept; retrying");
                     }
@@ -95,14 +95,14 @@ impl Acceptor {
         }
     }
 
-    fn seat(&mut self, socket: Socket) -> io::Result<()> {
-        self.seats.retain(|(peer, _)| peer.strong_count() > 0);
-        if self.seats.len() >= MAX_CLIENTS && !self.evict() {
+    fn admit(&mut self, socket: Socket) -> io::Result<()> {
+        self.clients.retain(|(peer, _)| peer.strong_count() > 0);
+        if self.clients.len() >= MAX_CLIENTS && !self.evict() {
             tracing::warn!(socket = self.name, "refused a client: {MAX_CLIENTS} are being served");
             return Ok(());
         }
         let peer = Arc::new(Peer { socket, claimed: AtomicBool::new(false) });
-        let seat = Arc::downgrade(&peer);
+        let weak_peer = Arc::downgrade(&peer);
         let (name, serve) = (self.name, self.serve.clone());
         let thread = thread::Builder::new().name(format!("{name}-client")).spawn(move || {
             let mut client = Client { peer, deadline: Instant::now() + REQUEST_TIMEOUT };
@@ -110,7 +110,7 @@ impl Acceptor {
                 tracing::debug!(socket = name, %error, "lost a client");
             }
         })?;
-        self.seats.push((seat, thread));
+        self.clients.push((weak_peer, thread));
         Ok(())
     }
 
@@ -123,14 +123,16 @@ impl Acceptor {
             }
             None => true,
         };
-        let Some(index) = self.seats.iter().position(|(peer, _)| claim(peer)) else { return false };
+        let Some(index) = self.clients.iter().position(|(peer, _)| claim(peer)) else {
+            return false;
+        };
         // Quick: the thread can only be waiting for its socket, which now fails.
-        let _ = self.seats.remove(index).1.join();
+        let _ = self.clients.remove(index).1.join();
         true
     }
 }
 
-fn is_passing(error: &io::Error) -> bool {
+fn is_transient(error: &io::Error) -> bool {
     use ErrorKind::{ConnectionAborted, Interrupted, WouldBlock};
     matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
 }
@@ -143,7 +145,7 @@ pub(super) struct Client {
 
 impl Client {
     /// Runs `work` safe from eviction, and then starts the time allowed for the reply.
-    pub fn attend<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
+    pub fn without_eviction<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
         if self.peer.claimed.swap(true, SeqCst) {
             return Err(ErrorKind::ConnectionAborted.into());
         }
@@ -158,7 +160,7 @@ impl Client {
     }
 
     /// A Unix client that has only finished writing has not left.
-    pub fn has_left(&self) -> bool {
+    pub fn has_disconnected(&self) -> bool {
         let mut hangup = [PollFd::new(self.peer.socket.as_fd(), PollFlags::empty())];
         poll(&mut hangup, PollTimeout::ZERO) == Ok(1)
     }
@@ -237,11 +239,11 @@ mod tests {
     }
 
     #[test]
-    fn clients_being_attended_outlast_newcomers_and_the_server() {
+    fn requests_in_progress_survive_new_clients_and_the_server_stopping() {
         let gate = Arc::new(Barrier::new(MAX_CLIENTS + 1));
         let inner = gate.clone();
         let (server, address) = start(move |client| {
-            client.attend(|_| (inner.wait(), inner.wait()))?;
+            client.without_eviction(|_| (inner.wait(), inner.wait()))?;
             client.write_all(b"served")
         });
         let clients: Vec<_> =

@@ -15,7 +15,7 @@ use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
 use crate::upstream::{Member, Pool};
 
 /// What a listener keeps for as long as its name is in the config.
-pub struct Identity {
+pub struct ListenerState {
     pub counters: Arc<Counters>,
     /// Apart from the sessions, so that a flood of those cannot keep stream clients out.
     pub streams: Arc<ChannelGroup>,
@@ -31,7 +31,7 @@ pub struct Inventory {
 }
 
 pub struct ListenerEntry {
-    pub identity: Arc<Identity>,
+    pub state: Arc<ListenerState>,
     pub addresses: Vec<String>,
     /// Weak, so that a report does not keep a port open.
     pub drops: Vec<Weak<KernelDrops>>,
@@ -70,15 +70,15 @@ impl ListenerEntry {
             .map(|drops| drops.take_new() as usize)
             .sum();
         if datagrams > 0 {
-            self.identity.counters.add(Dropped::Kernel, datagrams);
-            let listener = self.identity.sessions.name();
+            self.state.counters.add(Dropped::Kernel, datagrams);
+            let listener = self.state.sessions.name();
             tracing::warn!(%listener, datagrams, "the kernel dropped datagrams; a larger recv_buffer takes larger bursts");
         }
     }
 
     pub fn report(&self) -> ListenerStatus {
         self.collect_kernel_drops();
-        let Identity { counters, streams, .. } = &*self.identity;
+        let ListenerState { counters, streams, .. } = &*self.state;
         let connections_closed = counters.by_label::<CloseReason>();
         let connections_total = counters.get(Stat::Opened);
         ListenerStatus {

@@ -68,26 +68,26 @@ fn cost(line: &[u8]) -> usize {
 }
 
 impl<'a> MakeWriter<'a> for Queue {
-    type Writer = Producer<'a>;
+    type Writer = LineWriter<'a>;
 
-    fn make_writer(&'a self) -> Producer<'a> {
-        Producer { queue: self, limit: MAX_BYTES }
+    fn make_writer(&'a self) -> LineWriter<'a> {
+        LineWriter { queue: self, limit: MAX_BYTES }
     }
 
-    fn make_writer_for(&'a self, metadata: &Metadata<'_>) -> Producer<'a> {
+    fn make_writer_for(&'a self, metadata: &Metadata<'_>) -> LineWriter<'a> {
         match metadata.target() {
-            NOTICE_TARGET => Producer { queue: self, limit: MAX_BYTES + NOTICE_HEADROOM },
+            NOTICE_TARGET => LineWriter { queue: self, limit: MAX_BYTES + NOTICE_HEADROOM },
             _ => self.make_writer(),
         }
     }
 }
 
-pub(super) struct Producer<'a> {
+pub(super) struct LineWriter<'a> {
     queue: &'a Queue,
     limit: usize,
 }
 
-impl io::Write for Producer<'_> {
+impl io::Write for LineWriter<'_> {
     /// The formatter hands over each event in one call.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let reserve = |held: usize| Some(held + cost(line)).filter(|&held| held <= self.limit);

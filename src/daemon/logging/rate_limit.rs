@@ -30,7 +30,7 @@ pub(super) struct RateLimit {
 struct Site {
     metadata: OnceLock<&'static Metadata<'static>>,
     /// When the site will have its whole burst again, in milliseconds since the start.
-    rested_at: AtomicU64,
+    refilled_at: AtomicU64,
     suppressed: AtomicU64,
     reported: AtomicU64,
 }
@@ -63,11 +63,11 @@ impl RateLimit {
 
 impl Site {
     fn admit(&self, now: u64) -> bool {
-        let spend = |rested_at: u64| {
-            let rested_at = rested_at.max(now) + INTERVAL_MILLIS;
-            (rested_at - now <= BURST * INTERVAL_MILLIS).then_some(rested_at)
+        let spend = |refilled_at: u64| {
+            let refilled_at = refilled_at.max(now) + INTERVAL_MILLIS;
+            (refilled_at - now <= BURST * INTERVAL_MILLIS).then_some(refilled_at)
         };
-        let admitted = self.rested_at.fetch_update(Relaxed, Relaxed, spend).is_ok();
+        let admitted = self.refilled_at.fetch_update(Relaxed, Relaxed, spend).is_ok();
         if !admitted {
             self.suppressed.fetch_add(1, Relaxed);
         }
@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_burst_passes_then_a_trickle_and_rest_restores_the_burst() {
+    fn a_burst_passes_then_the_rate_applies_and_a_pause_restores_the_burst() {
         let site = Site::default();
         let admitted = |now| (0..100).filter(|_| site.admit(now)).count();
         assert_eq!([0, 499, 500, 1500, 3_600_000].map(admitted), [20, 0, 1, 2, 20]);

@@ -26,7 +26,7 @@ pub(super) struct Writer<F> {
     /// The last write failed. Notices wait, or each would cause the next.
     failing: bool,
     /// The output ends in the middle of a line.
-    torn: bool,
+    is_mid_line: bool,
     reported_lost: u64,
 }
 
@@ -40,7 +40,7 @@ impl<F: AsFd> Writer<F> {
             batch: Vec::new(),
             line_ends: Vec::new(),
             failing: false,
-            torn: false,
+            is_mid_line: false,
             reported_lost: 0,
         }
     }
@@ -56,7 +56,7 @@ impl<F: AsFd> Writer<F> {
                 Ok(Entry::Line(line)) => self.add(&line),
                 Ok(Entry::Flush(done)) => {
                     self.write_batch();
-                    self.give_notices();
+                    self.log_notices();
                     self.queue.send(Entry::Flushed(done));
                 }
                 Ok(Entry::Flushed(done)) => {
@@ -68,7 +68,7 @@ impl<F: AsFd> Writer<F> {
             }
             if last_notices.elapsed() >= NOTICE_INTERVAL {
                 last_notices = Instant::now();
-                self.give_notices();
+                self.log_notices();
             }
         }
     }
@@ -86,9 +86,9 @@ impl<F: AsFd> Writer<F> {
         if self.batch.is_empty() {
             return;
         }
-        self.torn = self.torn && self.write(b"\n") == 0;
-        let written = if self.torn { 0 } else { self.write(&self.batch) };
-        self.torn |= written > 0 && self.batch[written - 1] != b'\n';
+        self.is_mid_line = self.is_mid_line && self.write(b"\n") == 0;
+        let written = if self.is_mid_line { 0 } else { self.write(&self.batch) };
+        self.is_mid_line |= written > 0 && self.batch[written - 1] != b'\n';
         self.failing = written < self.batch.len();
         self.queue.count_lost(self.line_ends.drain(..).filter(|&end| end > written).count());
         self.batch.clear();
@@ -114,7 +114,7 @@ impl<F: AsFd> Writer<F> {
         written
     }
 
-    fn give_notices(&mut self) {
+    fn log_notices(&mut self) {
         if self.failing {
             return;
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::binding::{self, SocketFile};
-use super::reuse::{can_take, in_effect, lasting_options, needs_restart, serves};
+use super::reuse::{can_take, in_effect, irreversible_options, needs_restart, serves};
 use super::systemd::{self, Inherited, Systemd};
 use super::wanted::{Owner, SocketKey, Wanted, with_endpoint};
 use crate::engine::{Bound, LocalPort};
@@ -64,7 +64,7 @@ impl Listening {
     /// Stores the socket, or stores it anew if its labels have changed.
     fn store(&mut self, systemd: &Systemd) -> io::Result<()> {
         let Some(socket) = self.sockets().next() else { return Ok(()) };
-        let name = systemd::store_name(socket, &lasting_options(&self.options))?;
+        let name = systemd::store_name(socket, &irreversible_options(&self.options))?;
         match &self.origin {
             Origin::Own => {}
             Origin::Stored(before) if *before != name => systemd.remove_stored(before),
@@ -160,7 +160,7 @@ impl Sockets {
             });
         } else if !sockets.is_empty() {
             origin = Origin::SocketUnit;
-            stored.iter().for_each(|spare| self.unstore(&spare.name));
+            stored.iter().for_each(|duplicate| self.unstore(&duplicate.name));
         } else if let Some(stored) = stored {
             // A socket whose file is gone can never be reached again.
             match file_of(address).map(|found| found.map(SocketFile::keep)) {
@@ -253,8 +253,8 @@ impl Sockets {
     }
 
     /// Closes sockets at shutdown, leaving what systemd holds fit for the next run.
-    pub fn let_go(&mut self, is_due: impl Fn(&SocketKey) -> bool) {
-        for (_, mut listening) in self.open.extract_if(|key, _| is_due(key)) {
+    pub fn close_for_shutdown(&mut self, is_selected: impl Fn(&SocketKey) -> bool) {
+        for (_, mut listening) in self.open.extract_if(|key, _| is_selected(key)) {
             if listening.outlives_process() {
                 listening.file.take().into_iter().for_each(SocketFile::keep);
             }

@@ -28,14 +28,14 @@ pub fn serves(socket: &Socket, address: &Address, is_from_unit: bool) -> bool {
 
 /// The options that are set, of those that a socket cannot go back on. The kernel does not tell
 /// them from its defaults, so a socket is stored with them as labels.
-pub fn lasting_options(options: &SocketOptions) -> Vec<&'static str> {
-    let lasting = [
+pub fn irreversible_options(options: &SocketOptions) -> Vec<&'static str> {
+    let options = [
         ("recv_buffer", options.recv_buffer.is_some()),
         ("send_buffer", options.send_buffer.is_some()),
         ("mode", options.mode.is_some()),
         ("group", options.group.is_some()),
     ];
-    lasting.into_iter().filter(|&(_, is_set)| is_set).map(|(option, _)| option).collect()
+    options.into_iter().filter(|&(_, is_set)| is_set).map(|(option, _)| option).collect()
 }
 
 /// Whether a stored socket can be made what a new bind with these options would be.
@@ -44,7 +44,7 @@ pub fn can_take(stored: &Inherited, options: &SocketOptions) -> bool {
     let is_wildcard = socket
         .local_addr()
         .is_ok_and(|local| local.as_socket_ipv6().is_some_and(|local| local.ip().is_unspecified()));
-    stored.labels().all(|label| lasting_options(options).contains(&label))
+    stored.labels().all(|label| irreversible_options(options).contains(&label))
         && (!is_wildcard || socket.only_v6().is_ok_and(|only| only == options.v6_only))
         && (socket.local_addr().is_ok_and(|local| local.is_unix())
             || socket.reuse_port().is_ok_and(|reuse| reuse == options.reuse_port))
@@ -60,8 +60,9 @@ pub fn needs_restart(
         ("v6_only", before.v6_only != after.v6_only),
     ];
     let changed = changes.into_iter().filter(|&(_, is_changed)| is_changed);
-    let kept = lasting_options(after);
-    let unset = lasting_options(before).into_iter().filter(move |option| !kept.contains(option));
+    let kept = irreversible_options(after);
+    let unset =
+        irreversible_options(before).into_iter().filter(move |option| !kept.contains(option));
     changed.map(|(option, _)| option).chain(unset)
 }
 

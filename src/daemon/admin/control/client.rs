@@ -30,7 +30,7 @@ pub enum Error {
     #[error("the control connection failed: {0}")]
     Io(io::Error),
     #[error("cannot understand the daemon's answer: {0}")]
-    Garbled(#[from] serde_json::Error),
+    InvalidReply(#[from] serde_json::Error),
     /// The daemon said no, and this is why.
     #[error("{0}")]
     Refused(String),

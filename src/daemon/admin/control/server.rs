@@ -51,7 +51,9 @@ impl Control {
             Ok(Request::Health) => {
                 answer(client, || daemon.health().map_or_else(Reply::Error, Reply::Ok))
             }
-            Ok(Request::Tap { listener }) => client.attend(|client| self.tap(client, &listener))?,
+            Ok(Request::Tap { listener }) => {
+                client.without_eviction(|client| self.tap(client, &listener))?
+            }
         }
     }
 
@@ -72,14 +74,14 @@ impl Control {
 }
 
 fn answer<T: Serialize>(client: &mut Client, work: impl FnOnce() -> Reply<T>) -> io::Result<()> {
-    let reply = client.attend(|_| work())?;
+    let reply = client.without_eviction(|_| work())?;
     write_line(client, &reply)
 }
 
 fn stream(client: &mut Client, tap: TapStream) -> io::Result<()> {
     let mut reported = 0;
     let mut lines = Vec::new();
-    while !client.has_left() {
+    while !client.has_disconnected() {
         let first = tap.frames.recv_timeout(TAP_CHECK);
         let ended = first == Err(RecvTimeoutError::Disconnected);
         for frame in first.into_iter().chain(tap.frames.try_iter()).take(TAP_BATCH) {

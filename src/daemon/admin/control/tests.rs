@@ -14,7 +14,7 @@ use crate::daemon::admin::operations::{Operations, ReloadError};
 use crate::daemon::admin::report::{Direction, Tapped};
 use crate::daemon::admin::server::{MAX_CLIENTS, Server};
 
-struct Rig {
+struct Fixture {
     daemon: Arc<Fake>,
     client: Client,
     path: PathBuf,
@@ -22,7 +22,7 @@ struct Rig {
     _directory: TempDir,
 }
 
-impl Rig {
+impl Fixture {
     fn new() -> Self {
         let directory = TempDir::new().unwrap();
         let path = directory.path().join("control.sock");
@@ -50,47 +50,48 @@ fn frame(payload: &[u8]) -> Tapped {
 
 #[test]
 fn reports_arrive_unchanged() {
-    let rig = Rig::new();
-    assert_eq!(rig.client.status().unwrap(), rig.daemon.status());
-    assert_eq!(rig.client.connections().unwrap(), rig.daemon.connections());
+    let fixture = Fixture::new();
+    assert_eq!(fixture.client.status().unwrap(), fixture.daemon.status());
+    assert_eq!(fixture.client.connections().unwrap(), fixture.daemon.connections());
 }
 
 #[test]
 fn refusals_carry_their_reasons() {
-    let rig = Rig::new();
-    rig.client.kill(7).unwrap();
-    assert_eq!(rig.client.kill(8).unwrap_err().to_string(), "no open connection has the id 8");
-    rig.client.health().unwrap();
-    *rig.daemon.sickness.lock().unwrap() = Some("stuck".into());
-    assert_eq!(rig.client.health().unwrap_err().to_string(), "stuck");
-    assert_eq!(rig.client.tap("db").err().unwrap().to_string(), "no listener is named db");
+    let fixture = Fixture::new();
+    fixture.client.kill(7).unwrap();
+    assert_eq!(fixture.client.kill(8).unwrap_err().to_string(), "no open connection has the id 8");
+    fixture.client.health().unwrap();
+    *fixture.daemon.health_error.lock().unwrap() = Some("stuck".into());
+    assert_eq!(fixture.client.health().unwrap_err().to_string(), "stuck");
+    assert_eq!(fixture.client.tap("db").err().unwrap().to_string(), "no listener is named db");
 }
 
 #[test]
 fn reload_tells_a_bad_config_from_other_failures() {
-    let rig = Rig::new();
-    assert_eq!(rig.client.reload().unwrap(), ["worker_threads needs a restart"]);
-    *rig.daemon.reload_error.lock().unwrap() = Some(ReloadError::BadConfig("two\nlines".into()));
-    assert!(matches!(rig.client.reload(), Err(Error::BadConfig(why)) if why == "two\nlines"));
-    *rig.daemon.reload_error.lock().unwrap() = Some(ReloadError::Failed("taken".into()));
-    assert!(matches!(rig.client.reload(), Err(Error::Refused(why)) if why == "taken"));
+    let fixture = Fixture::new();
+    assert_eq!(fixture.client.reload().unwrap(), ["worker_threads needs a restart"]);
+    *fixture.daemon.reload_error.lock().unwrap() =
+        Some(ReloadError::BadConfig("two\nlines".into()));
+    assert!(matches!(fixture.client.reload(), Err(Error::BadConfig(why)) if why == "two\nlines"));
+    *fixture.daemon.reload_error.lock().unwrap() = Some(ReloadError::Failed("taken".into()));
+    assert!(matches!(fixture.client.reload(), Err(Error::Refused(why)) if why == "taken"));
 }
 
 #[test]
 fn bad_requests_are_answered() {
-    let rig = Rig::new();
+    let fixture = Fixture::new();
     for request in [&b"\n"[..], b"\xff\n", b"{\"command\":\"dance\"}\n", b"{\"command\":\"kill\"}"]
     {
-        assert!(rig.raw(request).starts_with("{\"error\":\"bad request: "), "{request:?}");
+        assert!(fixture.raw(request).starts_with("{\"error\":\"bad request: "), "{request:?}");
     }
-    assert!(rig.raw(&[b'['; 100_000]).contains("longer than 4096 bytes"));
-    assert_eq!(rig.raw(b"{\"command\":\"health\"}"), "{\"ok\":null}\n");
+    assert!(fixture.raw(&[b'['; 100_000]).contains("longer than 4096 bytes"));
+    assert_eq!(fixture.raw(b"{\"command\":\"health\"}"), "{\"ok\":null}\n");
 }
 
 #[test]
 fn a_tap_streams_frames_and_misses_until_the_daemon_ends_it() {
-    let rig = Rig::new();
-    let (mut tap, (sender, missed)) = rig.tap();
+    let fixture = Fixture::new();
+    let (mut tap, (sender, missed)) = fixture.tap();
     sender.send(frame(b"\xff")).unwrap();
     assert_eq!(tap.next_event().unwrap(), TapEvent::Frame(frame(b"\xff")));
     for frames in [3, 2] {
@@ -103,8 +104,8 @@ fn a_tap_streams_frames_and_misses_until_the_daemon_ends_it() {
 
 #[test]
 fn a_quiet_tap_ends_when_its_client_leaves() {
-    let rig = Rig::new();
-    let (tap, (_sender, missed)) = rig.tap();
+    let fixture = Fixture::new();
+    let (tap, (_sender, missed)) = fixture.tap();
     assert_eq!(Arc::strong_count(&missed), 2);
     drop(tap);
     wait_until(|| Arc::strong_count(&missed) == 1);
@@ -112,23 +113,23 @@ fn a_quiet_tap_ends_when_its_client_leaves() {
 
 #[test]
 fn unread_taps_and_silent_clients_lock_nobody_out() {
-    let rig = Rig::new();
-    let mut taps: Vec<_> = (0..MAX_TAPS).map(|_| rig.tap()).collect();
+    let fixture = Fixture::new();
+    let mut taps: Vec<_> = (0..MAX_TAPS).map(|_| fixture.tap()).collect();
     for (_, (sender, _)) in &taps {
         wait_until(|| (0..100).any(|_| sender.try_send(frame(&[0xff; 4096])).is_err()));
     }
-    assert_eq!(rig.client.tap("web").err().unwrap().to_string(), "8 taps are open already");
+    assert_eq!(fixture.client.tap("web").err().unwrap().to_string(), "8 taps are open already");
     let _silent: Vec<_> =
-        (0..2 * MAX_CLIENTS).map(|_| UnixStream::connect(&rig.path).unwrap()).collect();
-    rig.client.health().unwrap();
+        (0..2 * MAX_CLIENTS).map(|_| UnixStream::connect(&fixture.path).unwrap()).collect();
+    fixture.client.health().unwrap();
     assert!(matches!(taps[0].0.next_event(), Ok(TapEvent::Frame(_))));
     taps.pop();
-    wait_until(|| rig.client.tap("web").is_ok());
+    wait_until(|| fixture.client.tap("web").is_ok());
 }
 
 #[test]
 fn dropping_the_server_closes_the_socket() {
-    let rig = Rig::new();
-    drop(rig.server);
-    assert!(matches!(rig.client.health(), Err(Error::Connect { .. })));
+    let fixture = Fixture::new();
+    drop(fixture.server);
+    assert!(matches!(fixture.client.health(), Err(Error::Connect { .. })));
 }

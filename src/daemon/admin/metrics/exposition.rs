@@ -41,7 +41,7 @@ fn process(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
         .map(|(result, count)| (vec![("result", result)], ConstCounter::new(count)));
     family(encoder, "reloads", "Reloads, by result.", reloads)?;
 
-    let mut all = Subjects { encoder, subjects: vec![(vec![], status)] };
+    let mut all = LabelledItems { encoder, subjects: vec![(vec![], status)] };
     all.seconds("uptime_seconds", "Time since the daemon started.", |s| s.uptime_seconds)?;
     all.gauge("stopping", "1 while the daemon shuts down.", |s| s.stopping.into())?;
     all.gauge("buffered_bytes", "Payload held in memory.", |s| s.bytes_buffered)?;
@@ -52,7 +52,7 @@ fn process(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 
 fn loops(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let subjects = status.loops.iter().map(|l| (vec![("loop", &*l.name)], l)).collect();
-    let mut all = Subjects { encoder, subjects };
+    let mut all = LabelledItems { encoder, subjects };
     all.seconds("loop_lag_seconds", "How long a task waits for the loop.", |l| l.lag_seconds)?;
     all.gauge("loop_channels", "Channels on the loop.", |l| l.channels)
 }
@@ -60,7 +60,7 @@ fn loops(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 #[rustfmt::skip]
 fn listeners(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let subjects = status.listeners.iter().map(|l| (vec![("listener", &*l.name)], l)).collect();
-    let mut all = Subjects { encoder, subjects };
+    let mut all = LabelledItems { encoder, subjects };
     all.gauge("listener_connections_open", "Open connections and UDP sessions.", |l| l.connections_open)?;
     all.counter("listener_connections", "Connections and UDP sessions accepted.", |l| l.connections_total)?;
     all.reasons("listener_connections_refused", "Connections refused.", |l| &l.connections_refused)?;
@@ -77,7 +77,7 @@ fn listeners(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 #[rustfmt::skip]
 fn upstreams(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let subjects = status.upstreams.iter().map(|u| (vec![("upstream", &*u.name)], u)).collect();
-    let mut all = Subjects { encoder, subjects };
+    let mut all = LabelledItems { encoder, subjects };
     all.counter("upstream_frames_received", "Frames handed to the upstream.", |u| u.frames_received)?;
     all.counter("upstream_frames_written", "Frames written to its servers.", |u| u.frames_written)?;
     all.gauge("upstream_frames_queued", "Frames waiting to be written.", |u| u.frames_queued)?;
@@ -93,7 +93,7 @@ fn servers(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let subjects = status.upstreams.iter().flat_map(|u| {
         u.servers.iter().map(|s| (vec![("upstream", &*u.name), ("server", &*s.name), ("address", &*s.address)], s))
     });
-    let mut all = Subjects { encoder, subjects: subjects.collect() };
+    let mut all = LabelledItems { encoder, subjects: subjects.collect() };
     all.gauge("server_up", "0 while the server is ejected, else 1.", |s| (s.state == ServerState::Up).into())?;
     all.gauge("server_backup", "1 for a backup server.", |s| s.backup.into())?;
     all.gauge("server_weight", "The server's weight.", |s| s.weight.into())?;
@@ -110,12 +110,12 @@ fn servers(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
 /// Things of one kind, each with the labels that name it. A method writes one metric of them all.
-struct Subjects<'a, 'e, T> {
+struct LabelledItems<'a, 'e, T> {
     encoder: &'a mut DescriptorEncoder<'e>,
     subjects: Vec<(Labels<'a>, &'a T)>,
 }
 
-impl<T> Subjects<'_, '_, T> {
+impl<T> LabelledItems<'_, '_, T> {
     /// The encoder adds `_total` to the name.
     fn counter(&mut self, name: &str, help: &str, read: fn(&T) -> u64) -> fmt::Result {
         self.each(name, help, |subject| ConstCounter::new(read(subject)))

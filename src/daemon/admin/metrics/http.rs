@@ -20,7 +20,9 @@ pub fn serve(listener: TcpListener, operations: Arc<dyn Operations>) -> io::Resu
 
 fn exchange(client: &mut Client, daemon: &dyn Operations) -> io::Result<()> {
     let (response, with_body) = match read_request(client)? {
-        Ok(request) => (client.attend(|_| respond(&request, daemon))?, request.method != "HEAD"),
+        Ok(request) => {
+            (client.without_eviction(|_| respond(&request, daemon))?, request.method != "HEAD")
+        }
         Err(refusal) => (refusal, true),
     };
     let Response { status, content_type, body } = response;
@@ -129,8 +131,9 @@ mod tests {
     fn healthz_follows_the_daemon() {
         let request = "GET /healthz HTTP/1.1\r\n\r\n";
         assert!(ask(Fake::default(), request).starts_with("HTTP/1.1 200 "));
-        let sick = Fake { sickness: Some("stopping".to_owned()).into(), ..Fake::default() };
-        let response = ask(sick, request);
+        let unhealthy =
+            Fake { health_error: Some("stopping".to_owned()).into(), ..Fake::default() };
+        let response = ask(unhealthy, request);
         assert!(response.starts_with("HTTP/1.1 503 ") && response.ends_with("\r\nstopping\n"));
     }
 
