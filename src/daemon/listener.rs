@@ -13,14 +13,15 @@ use crate::handlers::{
 use crate::stats::Counters;
 use crate::values::Address;
 
-/// A source address costs an attacker nothing, so sessions have a cap of their own by default.
+/// The default cap on sessions. They have their own, because UDP source addresses can be forged at
+/// no cost.
 const DEFAULT_SESSIONS: usize = 65_536;
 
-/// What listeners are prepared with.
+/// The shared inputs for building a listener's pipelines.
 pub struct ListenerContext<'a> {
     pub workers: &'a EventLoopGroup,
     pub pools: &'a Pools,
-    /// What the descriptor limit allows.
+    /// The number of connections that the descriptor limit allows.
     pub max_connections: usize,
     pub is_dry_run: bool,
 }
@@ -52,7 +53,7 @@ impl Listener {
         }
     }
 
-    /// Whether a reload leaves both its table and the pools that it sends to as they were.
+    /// Whether a reload changes neither the listener's config table nor the pools that it sends to.
     pub fn is_unchanged_by(&self, planned: &ListenerPlan, changed_pools: &HashSet<String>) -> bool {
         let mut is_same = self.plan.definition == planned.definition;
         planned.pipeline.walk(&mut |entry| {

@@ -1,4 +1,4 @@
-//! The boss and worker groups, and asking them things from outside.
+//! The boss and worker groups, and running tasks on them from other threads.
 
 use std::io;
 use std::sync::Arc;
@@ -15,10 +15,11 @@ pub const LOOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub struct Loops {
-    /// The workers themselves, with `boss_threads = 0`.
+    /// With `boss_threads = 0`, these are the workers.
     pub boss: EventLoopGroup,
     pub workers: EventLoopGroup,
-    /// Bosses first, so that a task sent to each in turn follows the clients that they have dealt.
+    /// Bosses come first, so that a task sent to each loop in order arrives after the clients that
+    /// they have assigned.
     pub all: EventLoopGroup,
     pub settings: Arc<LoopSettings>,
 }
@@ -26,7 +27,7 @@ pub struct Loops {
 impl Loops {
     pub fn start(runtime: &RuntimeOptions) -> io::Result<Self> {
         let (report_pressure, pressure) = sync_channel(1);
-        // An alarm that is already waiting says the same.
+        // The send fails only if a report is waiting already.
         let budget = Budget::new(runtime.buffer_limit.0, move || _ = report_pressure.try_send(()));
         let settings = Arc::new(LoopSettings { io_ratio: runtime.io_ratio.into(), budget });
         let workers = EventLoopGroup::start("worker", runtime.workers(), &settings)?;
@@ -38,7 +39,8 @@ impl Loops {
                 (boss, all)
             }
         };
-        // Each group has its own turn, or placing listeners would skew the dealing of clients.
+        // Give the bosses their own round-robin counter, or placing listeners would skew the
+        // assignment of clients to workers.
         let loops = Self { boss: EventLoopGroup::of(boss.loops().into()), workers, all, settings };
         let (workers, settings) = (loops.workers.clone(), loops.settings.clone());
         thread::Builder::new()
@@ -47,7 +49,7 @@ impl Loops {
         Ok(loops)
     }
 
-    /// Runs `task` on every loop, and returns the answers of those that are not stuck.
+    /// Runs `task` on every loop, and returns the results of those that are not stuck.
     pub fn ask<T: Send + 'static>(
         &self,
         task: impl FnOnce(&mut EventLoop) -> T + Clone + Send + 'static,

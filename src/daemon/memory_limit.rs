@@ -1,4 +1,5 @@
-//! Past `buffer_limit`, when pausing producers has freed nothing: closes the clients that hold the most.
+//! Closes the clients that hold the most memory, when usage is past `buffer_limit` and pausing
+//! reads has freed nothing.
 
 use std::cmp::Reverse;
 use std::sync::mpsc::Receiver;
@@ -10,7 +11,7 @@ use crate::engine::{
 };
 use crate::stats::CloseReason;
 
-/// How long paused producers give their readers to free something.
+/// How long to wait, with reads paused, for queued output to drain.
 const GRACE_PERIOD: Duration = Duration::from_millis(100);
 const LOOP_TIMEOUT: Duration = Duration::from_secs(1);
 const DRAINING_WITHIN: Duration = Duration::from_secs(1);
@@ -22,7 +23,8 @@ pub fn run(pressure: &Receiver<()>, workers: &EventLoopGroup, budget: &Budget) {
         thread::sleep(GRACE_PERIOD);
         if budget.used() > budget.limit() && budget.used() >= before {
             close_largest(workers, budget);
-            // Each loop has its own heap, which would keep what was freed while another's grows.
+            // Wait for the closes, then trim the heaps. Each loop has its own, which would keep the
+            // freed memory while another loop's grows.
             workers.ask(|_| (), LOOP_TIMEOUT);
             release_free_memory();
         }
@@ -36,7 +38,8 @@ struct Usage {
 }
 
 impl Usage {
-    /// A burst that is being read can briefly outweigh any one of a crowd that will never let go.
+    /// Discounts clients whose output is draining, so that stalled clients are closed first. A
+    /// burst can briefly hold more than any one of many stalled clients.
     fn weight(&self) -> usize {
         if self.is_draining { self.held / DRAINING_DISCOUNT } else { self.held }
     }
@@ -48,7 +51,7 @@ fn usages(event_loop: &mut EventLoop) -> Vec<Usage> {
             && channel.totals().bytes_out > 0
             && event_loop.now() < channel.last_real_write() + DRAINING_WITHIN
     };
-    // A server's channel whose client has gone stands for that client.
+    // Count a server's channel in place of its client if that client has gone.
     let clients = event_loop.channels().filter(|(_, channel)| {
         channel.role() == Role::Client
             || channel.partner().is_some_and(|client| event_loop.channel(client).is_none())
@@ -68,12 +71,12 @@ fn close_largest(workers: &EventLoopGroup, budget: &Budget) {
         .flat_map(|(handle, usages)| usages.into_iter().flatten().map(move |usage| (usage, handle)))
         .collect();
     let held_by_clients: usize = usages.iter().map(|(usage, _)| usage.held).sum();
-    // The rest is in servers' queues, which closing clients would not shrink.
+    // The rest of the usage is in servers' queues, which closing clients would not shrink.
     let Some(room) = budget.limit().checked_sub(budget.used().saturating_sub(held_by_clients))
     else {
         return;
     };
-    // Well under the limit, so that those who stay can get on.
+    // Aim well under the limit, so that the remaining clients can make progress.
     let mut excess = held_by_clients.saturating_sub(room / 4 * 3);
     usages.sort_unstable_by_key(|(usage, _)| Reverse(usage.weight()));
     for (Usage { id, held, .. }, handle) in usages {

@@ -24,7 +24,7 @@ pub struct PipeOptions {
     pub is_dry_run: bool,
 }
 
-/// An error says what did not get through.
+/// Runs the connection to its end. An error describes what was not delivered.
 pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
     keep_what_is_needed(&mut plan, &options.listener);
     logging::with_logging(&plan.log, |_| {
@@ -60,7 +60,8 @@ pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
     })
 }
 
-/// Nothing is bound but `local:` addresses, which the chosen listener may lead to.
+/// Reduces the plan to standard input and the `local:` addresses, which the chosen listener may
+/// send to.
 fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
     for ListenerPlan { name, bind, .. } in &mut plan.listeners {
         bind.0.retain(Address::is_local);

@@ -20,7 +20,7 @@ struct Running {
 pub struct Pools {
     network: Arc<Network>,
     running: BTreeMap<String, Running>,
-    /// False for a dry run, which resolves and checks nothing.
+    /// False for a dry run, which resolves no names and runs no health checks.
     is_live: bool,
 }
 
@@ -33,7 +33,7 @@ impl Pools {
         self.running.values().map(|running| &running.pool)
     }
 
-    /// For a target of the plan that was applied last.
+    /// `target` must be in the plan that was applied last.
     pub fn get(&self, target: &Target) -> Arc<Pool> {
         self.running[&target.to_string()].pool.clone()
     }
@@ -79,7 +79,7 @@ impl Pools {
             same.pool.fail_back();
             return None;
         }
-        // The same protocol lets standing connections stay.
+        // Reuse an unchanged protocol, so that open connections to the servers can stay.
         let fresh = || plan.pipeline.as_ref().map(|entries| prepare_upstream(entries, is_datagram));
         let protocol = same_protocol.map_or_else(fresh, |before| before.protocol.clone());
         let pool = before.map_or_else(
@@ -96,7 +96,7 @@ impl Pools {
     }
 }
 
-/// Tried once on a spare socket, so that no connect has to.
+/// Tries the buffer sizes once on a temporary socket, so that connects need not check them.
 fn check_buffer_sizes(UpstreamPlan { name, options, .. }: &UpstreamPlan) {
     if options.socket.recv_buffer.or(options.socket.send_buffer).is_some() {
         let tried = Socket::new(Domain::UNIX, Type::STREAM, None).and_then(|socket| {

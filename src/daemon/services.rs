@@ -1,6 +1,7 @@
-//! Making the loops serve a plan: the first, and each that a reload brings.
+//! Applies a plan to the loops, at the start and at each reload.
 //!
-//! All that can fail comes first and changes nothing that runs. Only then is each loop told.
+//! The steps that can fail come first, and change nothing that is running. The loops are updated
+//! only after those.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -41,7 +42,7 @@ pub struct Services {
     is_dry_run: bool,
 }
 
-/// What applying a plan has come to.
+/// The result of applying a plan.
 pub struct Applied {
     pub inventory: Inventory,
     pub notes: Vec<String>,
@@ -62,7 +63,7 @@ impl Services {
         })
     }
 
-    /// `admin` are further sockets to bind, all or nothing with the listeners'.
+    /// `admin` lists further sockets to bind. If any socket fails to bind, none is kept.
     pub fn apply(&mut self, plan: &Plan, admin: Vec<Wanted>) -> Result<Applied, String> {
         let mut wanted = admin;
         for listener in &plan.listeners {
@@ -113,8 +114,9 @@ impl Services {
         self.network.local_ports.store(Arc::new(wanted.iter().filter_map(port).collect()));
     }
 
-    /// The daemon's own standing connections and sessions would keep a `local:` listener's old
-    /// pipeline for ever. One such listener may lead to another, so a change to any counts for all.
+    /// Returns the pools that must reconnect, because their long-lived connections and sessions
+    /// would keep a `local:` listener's old pipeline for ever. One such listener may send to
+    /// another, so a change to any of them counts for all.
     fn pools_into_changed_listeners(
         &self,
         plan: &Plan,
@@ -129,8 +131,8 @@ impl Services {
         self.pools.all().filter(|pool| has_changed && pool.has_local_servers()).cloned().collect()
     }
 
-    /// Returns the listeners that are new, gone, or changed in themselves or in where they send. The
-    /// others are left alone, and so are their UDP sessions and standing connections.
+    /// Returns the listeners that are new, removed or changed, or whose pools have changed. The
+    /// others are not touched, and keep their UDP sessions and their connections to servers.
     fn update_listeners(
         &mut self,
         plan: &Plan,
@@ -184,7 +186,7 @@ impl Services {
                 continue;
             }
             for bound in &listening.bound {
-                // A UDP socket's sessions run where it does.
+                // A UDP socket goes on a worker, because its sessions run on its loop.
                 let handle = if key.address.is_datagram() {
                     self.network.workers.next()
                 } else {
@@ -220,12 +222,13 @@ impl Services {
                 }
             }
         }
-        // Whoever asked for the reload may count on it from the moment that it returns.
+        // Wait for every loop, so that the reload is in effect when it returns.
         self.loops.ask(|_| ());
         notes
     }
 
-    /// Closes listening channels, and waits until they have gone. Their streams carry on. Returns their keys.
+    /// Closes the selected listening channels, waits until they have gone, and returns their keys.
+    /// Their streams stay open.
     pub fn stop_serving(
         &mut self,
         is_selected: impl Fn(&SocketKey) -> bool,
@@ -234,7 +237,9 @@ impl Services {
         let (alive, all_gone) = channel::<()>();
         let mut stopped = HashSet::new();
         for (key, serving) in self.serving.extract_if(|key, _| is_selected(key)) {
-            // A stop looks like a restart from here, and would lose waiting datagrams with no count.
+            // Leave waiting streams for the next process if systemd keeps the socket. Always read
+            // waiting datagrams: a stop cannot be told from a restart here, and would lose them
+            // uncounted.
             let has_successor = reason == CloseReason::Shutdown
                 && !key.address.is_datagram()
                 && self.sockets.get(&key).is_some_and(|socket| socket.outlives_process());
@@ -275,8 +280,8 @@ impl Services {
     }
 }
 
-/// What the descriptor limit allows at two each, after the daemon's own and a margin for pipes,
-/// health checks and the admin endpoints.
+/// The number of connections that the descriptor limit allows at two descriptors each, after the
+/// daemon's own and a margin for pipes, health checks and the admin endpoints.
 fn allowed_connections(loops: usize, sockets: usize) -> usize {
     let limit = getrlimit(Resource::RLIMIT_NOFILE)
         .map_or(1024, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX));

@@ -1,4 +1,4 @@
-//! The graceful stop.
+//! Graceful shutdown.
 
 use std::time::{Duration, Instant};
 
@@ -11,15 +11,15 @@ use crate::upstream::send;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// Stops accepting, and waits for the clients and queues, until `timeout` or until `wait` says to
-/// give up. `wait` is given how long to sleep. Says whether everything finished.
+/// Stops accepting, and waits for clients and queues to finish, until `timeout` or until `wait`
+/// returns false. `wait` is given how long to sleep. Returns whether everything finished.
 pub fn drain(
     services: &mut Services,
     timeout: Option<Duration>,
     mut wait: impl FnMut(Duration) -> bool,
 ) -> bool {
     let deadline = timeout.map(|timeout| Instant::now() + timeout);
-    // Local listeners stay, since queues that are being flushed may lead to them.
+    // Keep local listeners open, because queues that are being flushed may send to them.
     let stopped =
         services.stop_serving(|key: &SocketKey| !key.address.is_local(), CloseReason::Shutdown);
     services.sockets.close_for_shutdown(|key| stopped.contains(key));
@@ -27,7 +27,7 @@ pub fn drain(
         send::stop(event_loop);
         foreground_channels(event_loop).into_iter().for_each(|id| event_loop.notify(id, Stop));
     });
-    // A client may be on its way from one loop to another while they are asked, so ask thrice.
+    // Ask three times, because a client that is moving between loops is on neither.
     let is_idle = || {
         (0..3).all(|_| {
             !services
@@ -74,7 +74,7 @@ fn close_remaining(services: &Services) {
             channels.len()
         }
     };
-    // Clients first, so that what they hold is counted with the queues.
+    // Close clients first, so that the frames that they hold are counted with the queues.
     let connections: usize = services.loops.ask(close(true)).iter().sum();
     services.loops.ask(send::abandon);
     services.loops.ask(close(false));

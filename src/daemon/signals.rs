@@ -1,4 +1,4 @@
-//! Signals, turned into requests. As PID 1 a process gets only the signals that it handles.
+//! Turns signals into requests. As PID 1, a process gets only the signals that it handles.
 
 use std::io;
 use std::sync::mpsc::SyncSender;
@@ -18,7 +18,8 @@ pub fn forward_to(requests: SyncSender<Request>) -> io::Result<()> {
     thread::Builder::new().name("signals".into()).spawn(move || {
         let mut is_stopping = false;
         for signal in signals.forever() {
-            // A full queue holds a reload already, which will read the same file.
+            // A full queue already holds a reload, which will read the same file, so this one may
+            // be dropped.
             if signal == SIGHUP {
                 let _ = requests.try_send(Request::Reload { text: None, reply: None });
             } else if !std::mem::replace(&mut is_stopping, true) {

@@ -28,7 +28,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Supervisor {
     source: Source,
-    /// With the thread counts that the process started with.
+    /// The current options, but with the thread counts that the process started with.
     runtime: RuntimeOptions,
     services: Services,
     endpoints: Endpoints,
@@ -132,7 +132,7 @@ impl Supervisor {
             match inbox.recv_timeout(MAINTENANCE_INTERVAL) {
                 Ok(Request::Reload { text, reply }) => {
                     let outcome = self.reload(text);
-                    // Whoever asked may have given up.
+                    // The send fails if the requester has stopped waiting.
                     let _ = reply.map(|reply| reply.try_send(outcome));
                 }
                 Err(RecvTimeoutError::Timeout) => self.collect_kernel_drops(),
@@ -190,7 +190,8 @@ impl Supervisor {
     }
 }
 
-/// On a thread of its own, so that only a stuck loop starves it, and not a slow reload.
+/// Notifies systemd's watchdog from a separate thread, so that a stuck loop stops the notifications
+/// and a slow reload does not.
 fn start_watchdog(systemd: &Arc<Systemd>, inspector: &Arc<Inspector>) -> io::Result<()> {
     let Some(interval) = systemd.watchdog_interval() else { return Ok(()) };
     let (systemd, inspector) = (systemd.clone(), inspector.clone());

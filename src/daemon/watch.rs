@@ -1,7 +1,7 @@
 //! Notices when the config file's content changes, for `run --watch`.
 //!
-//! It reads the path again and again, and so needs no knowledge of how the change was made: a
-//! write in place, a rename over the file, or a swapped symlink anywhere along the path.
+//! It polls the path, so it detects any kind of change: a write in place, a rename over the file,
+//! or a swapped symlink anywhere along the path.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -21,8 +21,9 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    /// `loaded` is the text that the daemon runs on, so a change made since it was read counts.
-    /// `on_change` gets each settled text that differs from it, once, on the watcher's thread.
+    /// `loaded` is the text of the running config, so a change made since it was read is detected.
+    /// `on_change` is called once for each stable text that differs from it, on the watcher's
+    /// thread.
     pub fn start(
         path: PathBuf,
         loaded: String,
@@ -48,7 +49,7 @@ impl Watcher {
         Ok(Self { loaded: sender })
     }
 
-    /// Call this after every reload that worked, whatever asked for it.
+    /// Call this after every successful reload, whatever triggered it.
     pub fn loaded(&self, text: String) {
         let _ = self.loaded.send(text);
     }
@@ -64,7 +65,7 @@ fn read(path: &Path) -> Content {
         return Err(format!("it is not a regular file of at most {MAX_BYTES} bytes"));
     }
     match File::open(path).and_then(|file| io::read_to_string(file.take(MAX_BYTES))) {
-        // A slow `generate > config` leaves it so until the output comes.
+        // A slow `generate > config` leaves the file empty until its output arrives.
         Ok(text) if text.is_empty() => Err("it is empty".into()),
         content => content.map_err(|error| error.to_string()),
     }
@@ -88,7 +89,7 @@ impl Changes {
         }
     }
 
-    /// Returns the content on the one poll at which it settles, unless it is loaded already.
+    /// Returns the content at the one poll at which it becomes stable, unless it is loaded already.
     fn observe(&mut self, content: Content) -> Option<Content> {
         if content != self.seen {
             (self.seen, self.polls) = (content, 0);

@@ -1,4 +1,4 @@
-//! Keeping the control socket and the metrics endpoint where the config wants them.
+//! Starts and stops the control socket and the metrics endpoint to match the config.
 
 use std::collections::HashMap;
 use std::io;

@@ -18,14 +18,14 @@ use crate::values::unknown_name;
 
 /// A reload may wait for host names in `bind` to resolve.
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
-/// Shorter than the timeouts of the probes that ask, so that they get a reason.
+/// Shorter than the timeouts of health probes, so that they get an answer with a reason.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type ReloadOutcome = Result<Vec<String>, ReloadError>;
 
 /// What the main thread is asked to do.
 pub enum Request {
-    /// From the given text, or else from the file.
+    /// Reloads from the given text, or else from the file.
     Reload {
         text: Option<String>,
         reply: Option<SyncSender<ReloadOutcome>>,

@@ -1,7 +1,7 @@
 //! What a running daemon says about itself.
 //!
-//! These types are the `--json` output and the source of the metrics, so their field names are a
-//! promise. "In" is from the client, and "out" is toward it.
+//! These types are the `--json` output and the source of the metrics, so their field names must not
+//! change. "In" is from the client, and "out" is toward it.
 
 use std::collections::BTreeMap;
 
@@ -42,7 +42,7 @@ pub struct LoopStatus {
 #[serde(default)]
 pub struct ListenerStatus {
     pub name: String,
-    /// As bound, so port 0 shows the port that it got.
+    /// The addresses as bound, so port 0 shows as the assigned port.
     pub addresses: Vec<String>,
     pub connections_open: u64,
     pub connections_total: u64,
@@ -64,7 +64,8 @@ pub struct ListenerStatus {
 #[serde(default)]
 pub struct UpstreamStatus {
     pub name: String,
-    /// Whether new traffic goes to the backups. Under manual failback, the servers' states do not tell.
+    /// Whether new traffic goes to the backups. Under manual failback, the servers' states do not
+    /// show this.
     pub on_backups: bool,
     pub frames_received: u64,
     pub frames_written: u64,
@@ -144,7 +145,7 @@ pub struct Tapped {
     pub connection: u64,
     pub peer: String,
     pub direction: Direction,
-    /// Of the whole payload, of which `payload` may be only the start.
+    /// The length of the whole payload. `payload` may hold only its start.
     pub length: u64,
     #[serde(with = "byte_string")]
     pub payload: Vec<u8>,

@@ -1,7 +1,7 @@
 //! The small blocking server under the control socket and the metrics endpoint.
 //!
-//! Each client gets a thread. When there are too many, the oldest one that is keeping its thread
-//! waiting makes room, so that idle or slow clients cannot lock the others out.
+//! Each client gets a thread. When there are too many, the oldest client whose thread is waiting on
+//! its socket is evicted, so that idle or slow clients cannot lock the others out.
 
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::net::Shutdown;
@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::Socket;
 
-/// For each server. A client takes one thread and one descriptor.
+/// The limit for each server. A client takes one thread and one descriptor.
 pub const MAX_CLIENTS: usize = 32;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const REPLY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -23,7 +23,7 @@ const LINGER_BYTES: u64 = 1 << 20;
 const ACCEPT_RETRY_MILLIS: u16 = 250;
 
 /// Dropping this closes the listening socket. Requests in progress still get their answers, so a
-/// reload may drop the server that it was asked through.
+/// reload may drop the server through which it was requested.
 pub struct Server {
     stop: Option<PipeWriter>,
     acceptor: Option<JoinHandle<()>>,
@@ -64,7 +64,7 @@ struct Acceptor {
 
 struct Peer {
     socket: Socket,
-    /// Taken by the client's thread while the daemon works for it, or by the acceptor to evict it.
+    /// Set by the client's thread while it runs a request, or by the acceptor to evict the client.
     claimed: AtomicBool,
 }
 
@@ -74,7 +74,8 @@ impl Acceptor {
         loop {
             let mut watched = [stopped.as_fd(), self.listener.as_fd()]
                 .map(|descriptor| PollFd::new(descriptor, PollFlags::POLLIN));
-            // Out of descriptors, the listener stays readable: watching it would spin.
+            // While accepts fail, as when descriptors run out, the listener stays readable, and
+            // polling it would spin.
             let _ = if failing {
                 poll(&mut watched[..1], ACCEPT_RETRY_MILLIS)
             } else {
@@ -126,7 +127,8 @@ impl Acceptor {
         let Some(index) = self.clients.iter().position(|(peer, _)| claim(peer)) else {
             return false;
         };
-        // Quick: the thread can only be waiting for its socket, which now fails.
+        // The join is quick, because the thread can only be waiting on its socket, which has been
+        // shut down.
         let _ = self.clients.remove(index).1.join();
         true
     }
@@ -137,14 +139,15 @@ fn is_transient(error: &io::Error) -> bool {
     matches!(error.kind(), WouldBlock | Interrupted | ConnectionAborted)
 }
 
-/// A connection whose reads and writes share one deadline, so that trickling gains no time.
+/// A connection whose reads and writes share one deadline, so that sending slowly does not extend
+/// it.
 pub(super) struct Client {
     peer: Arc<Peer>,
     deadline: Instant,
 }
 
 impl Client {
-    /// Runs `work` safe from eviction, and then starts the time allowed for the reply.
+    /// Runs `work` while the client cannot be evicted, and then starts the reply's timeout.
     pub fn without_eviction<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> io::Result<T> {
         if self.peer.claimed.swap(true, SeqCst) {
             return Err(ErrorKind::ConnectionAborted.into());
@@ -159,13 +162,14 @@ impl Client {
         self.deadline = Instant::now() + REPLY_TIMEOUT;
     }
 
-    /// A Unix client that has only finished writing has not left.
+    /// A Unix client that has only shut down its writing side still counts as connected.
     pub fn has_disconnected(&self) -> bool {
         let mut hangup = [PollFd::new(self.peer.socket.as_fd(), PollFlags::empty())];
         poll(&mut hangup, PollTimeout::ZERO) == Ok(1)
     }
 
-    /// Closing with unread input would send a reset, which can destroy the reply.
+    /// Reads the remaining input, because closing with unread input sends a reset, which can
+    /// destroy the reply.
     fn linger(&mut self) -> io::Result<()> {
         self.peer.socket.shutdown(Shutdown::Write)?;
         self.deadline = Instant::now() + LINGER_TIMEOUT;
@@ -174,7 +178,7 @@ impl Client {
 
     fn time_left(&self) -> io::Result<Option<Duration>> {
         let left = self.deadline.saturating_duration_since(Instant::now());
-        // A socket timeout that rounds to zero would mean none at all.
+        // A socket timeout that rounds to zero would disable the timeout.
         if left < Duration::from_millis(1) {
             Err(ErrorKind::TimedOut.into())
         } else {
@@ -193,7 +197,8 @@ impl Read for Client {
 impl Write for Client {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.peer.socket.set_write_timeout(self.time_left()?)?;
-        // A Unix socket restarts its timeout for each piece of a large write.
+        // Limit each write, because a Unix socket restarts its timeout for each piece of a large
+        // one.
         (&self.peer.socket).write(&bytes[..bytes.len().min(32 * 1024)])
     }
 

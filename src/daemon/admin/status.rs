@@ -14,16 +14,17 @@ use crate::handlers::FrameDestination;
 use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
 use crate::upstream::{Member, Pool};
 
-/// What a listener keeps for as long as its name is in the config.
+/// The state that a listener keeps across reloads, for as long as its name is in the config.
 pub struct ListenerState {
     pub counters: Arc<Counters>,
-    /// Apart from the sessions, so that a flood of those cannot keep stream clients out.
+    /// Streams and sessions are separate groups, so that a flood of sessions cannot keep stream
+    /// clients out.
     pub streams: Arc<ChannelGroup>,
     pub sessions: Arc<ChannelGroup>,
     pub tap: Arc<Tap>,
 }
 
-/// What the running config consists of.
+/// The listeners and pools of the running config.
 #[derive(Default)]
 pub struct Inventory {
     pub listeners: Vec<ListenerEntry>,
@@ -61,7 +62,8 @@ impl KernelDrops {
 }
 
 impl ListenerEntry {
-    /// The kernel announces no drop, so this has to be called to count and log them.
+    /// Counts and logs new drops. Call it periodically, because the kernel reports no drop by
+    /// itself.
     pub fn collect_kernel_drops(&self) {
         let datagrams: usize = self
             .drops
@@ -101,7 +103,8 @@ impl ListenerEntry {
 
 pub fn upstream(pool: &Pool) -> UpstreamStatus {
     let servers: Vec<_> = pool.members().iter().map(server).collect();
-    // What leaves is read before what comes, so that the difference is never negative under load.
+    // Read written and dropped before received, so that the difference is never negative under
+    // load.
     let (frames_written, frames_dropped) =
         (pool.counters.get(Stat::FramesWritten), pool.counters.by_label::<Dropped>());
     let frames_received = pool.counters.get(Stat::FramesReceived);

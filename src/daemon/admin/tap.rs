@@ -29,7 +29,7 @@ pub struct Tap {
 }
 
 impl Watcher {
-    /// The watcher's stream holds the only other reference.
+    /// Whether the watcher's stream still exists. It holds the only other reference.
     fn is_present(&self) -> bool {
         Arc::strong_count(&self.missed) > 1
     }
@@ -51,7 +51,7 @@ impl Tap {
         TapStream { frames: receiver, missed }
     }
 
-    /// The listener has gone.
+    /// Ends every watcher's stream, because the listener has been removed.
     pub fn end(&self) {
         self.watchers.store(Arc::default());
     }
@@ -60,14 +60,14 @@ impl Tap {
         self.watchers.load().iter().any(|watcher| watcher.is_present())
     }
 
-    /// For a pipeline that is being built.
+    /// Adds the tap to a pipeline that is being built, if anyone is watching.
     pub fn join(self: &Arc<Self>, pipeline: &mut Pipeline) {
         if let Some(edit) = self.is_watched().then(|| self.edit_for(pipeline)).flatten() {
             pipeline.apply(edit);
         }
     }
 
-    /// For the channels that are open already.
+    /// Adds the tap to the group's open channels.
     pub fn join_running(self: &Arc<Self>, event_loop: &mut EventLoop, group: &Arc<ChannelGroup>) {
         for id in event_loop.members(group) {
             if let Some(edit) = event_loop
@@ -80,7 +80,8 @@ impl Tap {
         }
     }
 
-    /// Right after the framer if there is one. A pipeline that has yet to be routed gets it with its route.
+    /// Places the tap after the framer, or else before the last handler. A pipeline that is not
+    /// routed yet gets the tap with its route.
     fn edit_for(self: &Arc<Self>, pipeline: &Pipeline) -> Option<Edit> {
         if pipeline.last_role() == Some(HandlerRole::Router) || pipeline.contains(NAME) {
             return None;

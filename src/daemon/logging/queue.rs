@@ -14,7 +14,7 @@ pub(super) const NOTICE_TARGET: &str = "log";
 const MAX_BYTES: usize = 8 << 20;
 /// A line counts as at least this long, which also bounds the queue to 32,768 lines.
 const MIN_LINE_COST: usize = 256;
-/// So that the notice of a loss is not lost to the same flood.
+/// Extra room for notices, so that a flood cannot also drop the notice that reports it.
 const NOTICE_HEADROOM: usize = 64 << 10;
 
 pub(super) enum Entry {
@@ -43,7 +43,7 @@ impl Queue {
         let _ = self.entries.send(entry);
     }
 
-    /// Gives back the room of a line that the writer has taken.
+    /// Frees the queue space of a line that the writer has taken.
     pub fn release(&self, line: &[u8]) {
         self.cost.fetch_sub(cost(line), Relaxed);
     }

@@ -1,5 +1,5 @@
-//! Limits each place in the code that warns, so that one fault on many connections cannot drown
-//! the rest of the log. Loops meet here at their busiest, so there is no lock.
+//! Limits the rate of warnings from each call site, so that one fault on many connections cannot
+//! flood the log. It takes no lock, because all loops use it when they are busiest.
 
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,17 +12,18 @@ use tracing_subscriber::layer::{Context, Layer};
 use super::queue::NOTICE_TARGET;
 
 const BURST: u64 = 20;
-/// Between lines, once the burst is spent.
+/// The time between lines once the burst is used up.
 const INTERVAL_MILLIS: u64 = 500;
-/// Well above the number of places that warn. A prime, as addresses are aligned.
+/// Well above the number of call sites that warn. It is prime, because the hashed addresses are
+/// aligned.
 const SITES: usize = 509;
-/// The operator asked for every line of these.
+/// These targets are not limited, because the operator asked for every line of them.
 const EXEMPT_TARGETS: [&str; 3] = ["access", "traffic", NOTICE_TARGET];
 
 #[derive(Clone)]
 pub(super) struct RateLimit {
     start: Instant,
-    /// A hash table with linear probing, whose entries never leave.
+    /// A hash table with linear probing. Entries are never removed.
     sites: Arc<[Site]>,
 }
 

@@ -12,7 +12,7 @@ use super::queue::{Entry, NOTICE_TARGET, Queue};
 use super::rate_limit::RateLimit;
 
 const NOTICE_INTERVAL: Duration = Duration::from_secs(1);
-/// A pipe keeps a write of this size whole, even when other processes share it.
+/// A pipe write of up to this size is atomic, even when other processes share the pipe.
 const BATCH_BYTES: usize = libc::PIPE_BUF;
 
 pub(super) struct Writer<F> {
@@ -23,7 +23,8 @@ pub(super) struct Writer<F> {
     batch: Vec<u8>,
     /// Where each line of `batch` ends.
     line_ends: Vec<usize>,
-    /// The last write failed. Notices wait, or each would cause the next.
+    /// The last write failed. Notices are held back meanwhile, because each lost one would cause
+    /// another.
     failing: bool,
     /// The output ends in the middle of a line.
     is_mid_line: bool,
@@ -63,7 +64,7 @@ impl<F: AsFd> Writer<F> {
                     self.write_batch();
                     let _ = done.send(());
                 }
-                // Only ever a timeout, as this thread holds a sender too.
+                // This is always a timeout, because this thread holds a sender too.
                 Err(_) => {}
             }
             if last_notices.elapsed() >= NOTICE_INTERVAL {
@@ -103,7 +104,7 @@ impl<F: AsFd> Writer<F> {
             match nix::unistd::write(&self.output, &bytes[written..]) {
                 Ok(count @ 1..) => written += count,
                 Err(Errno::EINTR) => {}
-                // Whoever shares the descriptor may have made it non-blocking.
+                // Another process that shares the descriptor may have made it non-blocking.
                 Err(Errno::EAGAIN) => {
                     let output = PollFd::new(self.output.as_fd(), PollFlags::POLLOUT);
                     let _ = poll(&mut [output], PollTimeout::NONE);

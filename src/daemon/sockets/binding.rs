@@ -23,7 +23,7 @@ impl SocketFile {
         Ok(Self { path: path.into(), inode: path.symlink_metadata()?.ino() })
     }
 
-    /// For a socket that outlives the process.
+    /// Leaves the file in place, for a socket that outlives the process.
     pub fn keep(mut self) {
         self.path.clear();
     }
@@ -31,7 +31,7 @@ impl SocketFile {
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        // Someone else may have put theirs there since.
+        // Check the inode, because another process may have replaced the file.
         if self.path.symlink_metadata().is_ok_and(|file| file.ino() == self.inode) {
             let _ = fs::remove_file(&self.path);
         }
@@ -43,7 +43,7 @@ pub fn has_ipv6() -> bool {
         .is_err_and(|error| error.raw_os_error() == Some(libc::EAFNOSUPPORT))
 }
 
-/// Where an endpoint binds. Its host is not a name any more.
+/// The address at which an endpoint binds. Its host name must have been resolved.
 pub fn socket_address(endpoint: &Endpoint) -> SocketAddr {
     let ip = match endpoint.host {
         Host::Ip(ip) => ip,
@@ -72,7 +72,8 @@ pub fn bind(
 
 fn bind_ip(address: SocketAddr, kind: Type, options: &SocketOptions) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), kind, None)?;
-    // For TCP this only ignores TIME_WAIT. For UDP it would let two daemons share a port unawares.
+    // For TCP this only ignores TIME_WAIT. For UDP it would let two daemons share a port without an
+    // error.
     socket.set_reuse_address(kind == Type::STREAM)?;
     socket.set_reuse_port(options.reuse_port)?;
     if address.is_ipv6() {
@@ -105,10 +106,10 @@ fn is_stale(name: &SockAddr) -> bool {
     probe.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
-/// The kernel does not tune a UDP buffer, and its usual one holds under 300 small datagrams.
+/// The kernel does not autotune a UDP buffer, and its default holds fewer than 300 small datagrams.
 const UDP_RECV_BUFFER: usize = 4 << 20;
 
-/// Sets all that can be set on a bound socket. Accepted TCP sockets inherit it.
+/// Sets every option that a bound socket can take. Accepted TCP sockets inherit them.
 pub fn configure(socket: &Socket, address: &Address, options: &SocketOptions) -> io::Result<()> {
     let stream = StreamOptions::from(options);
     socket.set_nonblocking(true)?;
@@ -120,13 +121,13 @@ pub fn configure(socket: &Socket, address: &Address, options: &SocketOptions) ->
             socket.set_keepalive(stream.keepalive.is_some())?;
             stream.apply_tcp(socket)?;
         }
-        // An inherited socket may have been given more.
+        // Only raise the size, because an inherited socket may have a larger buffer.
         Address::Udp(_)
             if options.recv_buffer.is_none() && socket.recv_buffer_size()? < UDP_RECV_BUFFER =>
         {
             socket.set_recv_buffer_size(UDP_RECV_BUFFER)?
         }
-        // Before `listen`, so that nobody connects under the old permissions.
+        // Do this before `listen`, so that no client connects under the old permissions.
         Address::Unix(UnixAddress::Path(path)) => {
             if let Some(group) = group_id(options)? {
                 chown(path, None, Some(group))?;

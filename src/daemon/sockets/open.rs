@@ -20,9 +20,9 @@ use crate::values::{Address, SocketOptions, UnixAddress};
 const STORE_LAG: Duration = Duration::from_secs(3);
 
 pub struct Listening {
-    /// Several only where a socket unit passes one for each address family.
+    /// There are several only if a socket unit passes one for each address family.
     pub bound: Vec<Bound>,
-    /// With the port that it got.
+    /// The address for display, with the port that the kernel assigned.
     pub shown: String,
     options: SocketOptions,
     file: Option<SocketFile>,
@@ -99,9 +99,10 @@ impl Sockets {
         self.open.get(key)
     }
 
-    /// Binds what is new. On an error, nothing that was open has changed.
+    /// Binds the sockets that are not open yet. On an error, no open socket has changed.
     pub fn stage(&mut self, wanted: &[Wanted]) -> Result<Staged, String> {
-        // First, since one of them may be in the way of a new address.
+        // Close unclaimed stored sockets first, because one may occupy an address that is to be
+        // bound.
         let is_claimed = |stored: &Inherited| {
             wanted.iter().any(|wanted| {
                 serves(&stored.socket, &wanted.key.address, false)
@@ -211,14 +212,16 @@ impl Sockets {
         }
     }
 
-    /// Takes the staged sockets in, and gives the kept ones their new options. Returns notes for the operator.
+    /// Adds the staged sockets, and applies new options to the kept ones. Returns notes for the
+    /// operator.
     pub fn commit(&mut self, staged: Staged, wanted: &[Wanted]) -> Vec<String> {
         self.open.extend(staged.0);
         let mut notes = Vec::new();
         for Wanted { key, owner, options } in wanted {
             let Some(listening) = self.open.get_mut(key) else { continue };
             if matches!(listening.origin, Origin::Stored(_)) && listening.file.is_none() {
-                // Only now, since a start that fails must leave a stored socket its file.
+                // Take ownership of the file only now, because a failed start must not remove a
+                // stored socket's file.
                 listening.file = file_of(&key.address).ok().flatten();
             }
             if listening.options != *options {
@@ -243,7 +246,7 @@ impl Sockets {
         notes
     }
 
-    /// Closes the sockets that a new config has no use for.
+    /// Closes the sockets that a new config does not use.
     pub fn close_all_but(&mut self, is_kept: impl Fn(&SocketKey) -> bool) {
         for (_, listening) in self.open.extract_if(|key, _| !is_kept(key)).collect::<Vec<_>>() {
             if let Origin::Stored(name) = &listening.origin {
@@ -252,7 +255,8 @@ impl Sockets {
         }
     }
 
-    /// Closes sockets at shutdown, leaving what systemd holds fit for the next run.
+    /// Closes sockets at shutdown. It keeps the files of sockets that systemd holds, for the next
+    /// run.
     pub fn close_for_shutdown(&mut self, is_selected: impl Fn(&SocketKey) -> bool) {
         for (_, mut listening) in self.open.extract_if(|key, _| is_selected(key)) {
             if listening.outlives_process() {

@@ -26,8 +26,8 @@ pub fn serves(socket: &Socket, address: &Address, is_from_unit: bool) -> bool {
     }
 }
 
-/// The options that are set, of those that a socket cannot go back on. The kernel does not tell
-/// them from its defaults, so a socket is stored with them as labels.
+/// The options that are set and that a socket cannot unset. The kernel does not distinguish them
+/// from its defaults, so they are stored with the socket as labels.
 pub fn irreversible_options(options: &SocketOptions) -> Vec<&'static str> {
     let options = [
         ("recv_buffer", options.recv_buffer.is_some()),
@@ -38,7 +38,7 @@ pub fn irreversible_options(options: &SocketOptions) -> Vec<&'static str> {
     options.into_iter().filter(|&(_, is_set)| is_set).map(|(option, _)| option).collect()
 }
 
-/// Whether a stored socket can be made what a new bind with these options would be.
+/// Whether a stored socket can be reconfigured to match a new bind with these options.
 pub fn can_take(stored: &Inherited, options: &SocketOptions) -> bool {
     let socket = &stored.socket;
     let is_wildcard = socket
@@ -50,7 +50,7 @@ pub fn can_take(stored: &Inherited, options: &SocketOptions) -> bool {
             || socket.reuse_port().is_ok_and(|reuse| reuse == options.reuse_port))
 }
 
-/// The options whose change a bound socket cannot follow.
+/// The changed options that cannot be applied to a bound socket.
 pub fn needs_restart(
     before: &SocketOptions,
     after: &SocketOptions,
@@ -66,7 +66,8 @@ pub fn needs_restart(
     changed.map(|(option, _)| option).chain(unset)
 }
 
-/// What a socket that had `before` has once it is given `after`: see [`needs_restart`].
+/// The options in effect after `after` is applied to a socket that had `before`; see
+/// [`needs_restart`].
 pub fn in_effect(before: &SocketOptions, after: &SocketOptions) -> SocketOptions {
     SocketOptions {
         reuse_port: before.reuse_port,

@@ -66,10 +66,10 @@ fn can_serve(socket: &Socket) -> bool {
     socket.r#type().is_ok_and(|kind| kind == Type::DGRAM) || socket.is_listener().unwrap_or(false)
 }
 
-/// The way to systemd. A notice may wait a second for it, so send none from a loop.
+/// Sends notices to systemd. A send can block for a second, so never call it from a loop.
 pub struct Systemd {
-    /// Opened once, unlike in `sd_notify`, so that the watchdog is still fed when descriptors
-    /// run out.
+    /// Opened once, unlike in `sd_notify`, so that watchdog notices can still be sent when
+    /// descriptors run out.
     link: Option<(Socket, UnixAddr)>,
 }
 
@@ -99,7 +99,8 @@ impl Systemd {
         Ok(Self { link: Some((socket, address)) })
     }
 
-    /// Ends the start, or a reload whether or not it worked. `status` shows in `systemctl status`.
+    /// Reports that the start, or a reload, has finished, even a failed reload. `status` shows in
+    /// `systemctl status`.
     pub fn ready(&self, status: &str) {
         self.send(&[NotifyState::Ready, NotifyState::Status(&one_line(status))], &[]);
     }
@@ -115,7 +116,7 @@ impl Systemd {
         self.send(&[NotifyState::Stopping, NotifyState::Status(&one_line(status))], &[]);
     }
 
-    /// How often to feed the watchdog, if there is one: twice in its timeout.
+    /// How often to notify the watchdog, if there is one: twice in its timeout.
     pub fn watchdog_interval(&self) -> Option<Duration> {
         self.link.as_ref()?;
         sd_notify::watchdog_enabled().map(|timeout| timeout / 2).filter(|half| !half.is_zero())
@@ -125,10 +126,11 @@ impl Systemd {
         self.send(&[NotifyState::Watchdog], &[]);
     }
 
-    /// Has systemd keep a bound socket open across a restart, under a name from [`store_name`].
-    /// systemd ignores a socket that it already holds, under whatever name. False if it was not told.
+    /// Asks systemd to keep a bound socket open across a restart, under a name from [`store_name`].
+    /// systemd ignores a socket that it already holds under any name. Returns false if the request
+    /// was not sent.
     pub fn store(&self, socket: &impl AsFd, name: &str) -> bool {
-        // Or systemd would drop a datagram socket at its first pending error.
+        // Without FDPOLL=0, systemd would drop a datagram socket at its first pending error.
         self.edit_store("FDSTORE=1\nFDPOLL=0", name, &[socket.as_fd().as_raw_fd()])
     }
 
@@ -164,13 +166,13 @@ impl Systemd {
     }
 }
 
-/// A newline would start another assignment.
+/// Cuts the status at its first newline, which would start another assignment.
 fn one_line(status: &str) -> String {
     status.chars().take_while(|&c| c != '\n').take(MAX_STATUS_CHARS).collect()
 }
 
-/// Removal goes by name, and two sockets can share an address, so the name holds the inode. The
-/// labels are words for the next run to read; systemd allows no colon in them.
+/// The name includes the inode, because removal is by name and two sockets can share an address.
+/// The next run reads the labels; systemd allows no colon in them.
 pub fn store_name(socket: &impl AsFd, labels: &[&str]) -> io::Result<String> {
     let identity = format!("{STORED_PREFIX}{}", fstat(socket)?.st_ino);
     Ok([&[identity.as_str()], labels].concat().join(LABEL_SEPARATOR))

@@ -23,8 +23,8 @@ impl fmt::Display for Owner {
     }
 }
 
-/// What tells one listening socket from another. Port 0 is no address, so there it is the owner's
-/// nth such bind.
+/// Identifies a listening socket. Port 0 does not identify one, so such a key also has its owner
+/// and its position among that owner's binds of the address.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SocketKey {
     pub address: Address,
@@ -44,7 +44,7 @@ pub struct Wanted {
     pub options: SocketOptions,
 }
 
-/// The sockets that an owner's addresses stand for. A host name stands for each of its addresses.
+/// The sockets to bind for an owner's addresses. A host name gives one for each of its addresses.
 pub fn sockets(
     owner: &Owner,
     addresses: &[Address],
@@ -72,7 +72,7 @@ fn resolve(address: &Address) -> io::Result<Vec<Address>> {
         return Ok(vec![address.clone()]);
     };
     let mut found: Vec<SocketAddr> = (host.as_str(), *port).to_socket_addrs()?.collect();
-    // `localhost` has an IPv6 address even on hosts that do not.
+    // Skip addresses that cannot be bound: `localhost` resolves to IPv6 even on hosts without it.
     let is_here = |address: &SocketAddr| UdpSocket::bind((address.ip(), 0)).is_ok();
     if found.iter().any(is_here) {
         found.retain(is_here);

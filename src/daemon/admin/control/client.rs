@@ -31,7 +31,7 @@ pub enum Error {
     Io(io::Error),
     #[error("cannot understand the daemon's answer: {0}")]
     InvalidReply(#[from] serde_json::Error),
-    /// The daemon said no, and this is why.
+    /// The daemon refused the request, for this reason.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
@@ -111,7 +111,7 @@ pub struct Tap {
 }
 
 impl Tap {
-    /// Waits for as long as it takes.
+    /// Blocks without a timeout.
     pub fn next_event(&mut self) -> Result<TapEvent, Error> {
         read_line(&mut self.reader).map_err(|error| match error {
             Error::Closed => Error::TapEnded,

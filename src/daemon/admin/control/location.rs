@@ -8,8 +8,8 @@ const FILE_NAME: &str = "control.sock";
 /// The runtime directory of the shipped unit, as seen from outside the service.
 const UNIT_DIRECTORY: &str = "/run/pipewright";
 
-/// The socket that a daemon under systemd serves whatever its config says, so that
-/// `systemctl reload` always has someone to ask.
+/// The socket that a daemon under systemd always serves, whatever its config says, so that
+/// `systemctl reload` can reach it.
 pub fn runtime_socket() -> Option<PathBuf> {
     socket_in(env::var_os("RUNTIME_DIRECTORY"))
 }
@@ -18,7 +18,8 @@ pub fn runtime_socket() -> Option<PathBuf> {
 pub fn locate(named: Option<PathBuf>) -> Option<PathBuf> {
     named.or_else(runtime_socket).or_else(|| {
         let path = Path::new(UNIT_DIRECTORY).join(FILE_NAME);
-        // If we may not look, connecting gives the more useful error.
+        // If permissions hide the path, try it anyway, because connecting gives the more useful
+        // error.
         path.try_exists().unwrap_or(true).then_some(path)
     })
 }

@@ -13,13 +13,13 @@ use super::protocol::{MAX_REQUEST, Reply, Request, TapEvent, parse_request, writ
 use crate::daemon::admin::operations::{Operations, ReloadError, TapStream};
 use crate::daemon::admin::server::{Client, Server};
 
-/// Taps are never evicted, so they may hold only some of the server's seats.
+/// Taps are never evicted, so they may take only some of the server's client slots.
 pub(super) const MAX_TAPS: usize = 8;
-/// How often a quiet tap looks whether its client is still there.
+/// How often an idle tap checks that its client is still connected.
 const TAP_CHECK: Duration = Duration::from_millis(200);
 const TAP_BATCH: usize = 64;
 
-/// Serves `listener` until the returned handle is dropped. The socket's file is the caller's.
+/// Serves `listener` until the returned handle is dropped. The caller owns the socket's file.
 pub fn serve(listener: UnixListener, operations: Arc<dyn Operations>) -> io::Result<Server> {
     let control = Control { operations, taps: AtomicUsize::new(0) };
     Server::start("control", listener.into(), move |client| control.serve(client))

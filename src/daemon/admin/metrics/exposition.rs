@@ -109,7 +109,7 @@ fn servers(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
 
-/// Things of one kind, each with the labels that name it. A method writes one metric of them all.
+/// Items of one kind, each with its labels. Each method writes one metric for all of them.
 struct LabelledItems<'a, 'e, T> {
     encoder: &'a mut DescriptorEncoder<'e>,
     subjects: Vec<(Labels<'a>, &'a T)>,
