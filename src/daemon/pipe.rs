@@ -24,7 +24,7 @@ pub struct PipeOptions {
     pub is_dry_run: bool,
 }
 
-/// An error says what did not get through.
+/// Runs the connection to its end. An error describes what was not delivered.
 pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
     keep_what_is_needed(&mut plan, &options.listener);
     logging::with_logging(&plan.log, |_| {
@@ -54,13 +54,14 @@ pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
                 thread::sleep(pause);
                 true
             });
-        let mut troubles = troubles(&inventory);
-        troubles.extend((!has_finished).then(|| "not all was sent by `shutdown_timeout`".into()));
-        if troubles.is_empty() { Ok(()) } else { Err(troubles.join("; ")) }
+        let mut failures = failures(&inventory);
+        failures.extend((!has_finished).then(|| "not all was sent by `shutdown_timeout`".into()));
+        if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
     })
 }
 
-/// Nothing is bound but `local:` addresses, which the chosen listener may lead to.
+/// Reduces the plan to standard input and the `local:` addresses, which the chosen listener may
+/// send to.
 fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
     for ListenerPlan { name, bind, .. } in &mut plan.listeners {
         bind.0.retain(Address::is_local);
@@ -78,7 +79,7 @@ fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
     plan.upstreams.retain(|upstream| used.contains(&upstream.name));
 }
 
-fn troubles(inventory: &Inventory) -> Vec<String> {
+fn failures(inventory: &Inventory) -> Vec<String> {
     let is_clean = [
         CloseReason::ClientClosed.label(),
         CloseReason::ServerClosed.label(),

@@ -1,6 +1,7 @@
-//! Making the loops serve a plan: the first, and each that a reload brings.
+//! Applies a plan to the loops, at the start and at each reload.
 //!
-//! All that can fail comes first and changes nothing that runs. Only then is each loop told.
+//! The steps that can fail come first, and change nothing that is running. The loops are updated
+//! only after those.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -11,12 +12,12 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::admin::status::{Inventory, KernelDrops, ListenerEntry};
 use super::listener::{Listener, ListenerContext};
-use super::loops::{Loops, PATIENCE};
+use super::loops::{LOOP_TIMEOUT, Loops};
 use super::pools::Pools;
 use super::sockets::Sockets;
 use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
 use crate::config::{ListenerPlan, Plan};
-use crate::engine::{Bound, ChannelId, EventLoopGroup, LoopHandle};
+use crate::engine::{Bound, EventLoopGroup, ServerChannel};
 use crate::stats::CloseReason;
 use crate::upstream::{Network, Pool, send};
 use crate::values::Address;
@@ -27,7 +28,7 @@ pub const STDIO_PORT: &str = "";
 /// A listening socket's channels.
 struct Serving {
     listener: String,
-    channels: Vec<(LoopHandle, ChannelId)>,
+    channels: Vec<ServerChannel>,
     drops: Vec<Arc<KernelDrops>>,
 }
 
@@ -41,7 +42,7 @@ pub struct Services {
     is_dry_run: bool,
 }
 
-/// What applying a plan has come to.
+/// The result of applying a plan.
 pub struct Applied {
     pub inventory: Inventory,
     pub notes: Vec<String>,
@@ -62,7 +63,7 @@ impl Services {
         })
     }
 
-    /// `admin` are further sockets to bind, all or nothing with the listeners'.
+    /// `admin` lists further sockets to bind. If any socket fails to bind, none is kept.
     pub fn apply(&mut self, plan: &Plan, admin: Vec<Wanted>) -> Result<Applied, String> {
         let mut wanted = admin;
         for listener in &plan.listeners {
@@ -113,8 +114,9 @@ impl Services {
         self.network.local_ports.store(Arc::new(wanted.iter().filter_map(port).collect()));
     }
 
-    /// The daemon's own standing connections and sessions would keep a `local:` listener's old
-    /// pipeline for ever. One such listener may lead to another, so a change to any counts for all.
+    /// Returns the pools that must reconnect, because their long-lived connections and sessions
+    /// would keep a `local:` listener's old pipeline for ever. One such listener may send to
+    /// another, so a change to any of them counts for all.
     fn pools_into_changed_listeners(
         &self,
         plan: &Plan,
@@ -129,8 +131,8 @@ impl Services {
         self.pools.all().filter(|pool| has_changed && pool.has_local_servers()).cloned().collect()
     }
 
-    /// Returns the listeners that are new, gone, or changed in themselves or in where they send. The
-    /// others are left alone, and so are their UDP sessions and standing connections.
+    /// Returns the listeners that are new, removed or changed, or whose pools have changed. The
+    /// others are not touched, and keep their UDP sessions and their connections to servers.
     fn update_listeners(
         &mut self,
         plan: &Plan,
@@ -144,13 +146,13 @@ impl Services {
                 known => {
                     changed.insert(planned.name.clone());
                     let mut listener = known.unwrap_or_else(|| Listener::new(planned.clone()));
-                    listener.replan(planned.clone());
+                    listener.set_plan(planned.clone());
                     listener
                 }
             };
             self.listeners.insert(planned.name.clone(), listener);
         }
-        before.values().for_each(|removed| removed.identity.tap.end());
+        before.values().for_each(|removed| removed.state.tap.end());
         changed.extend(before.into_keys());
         changed
     }
@@ -158,7 +160,7 @@ impl Services {
     /// Starts the new listening channels, and gives the kept ones their new pipelines.
     fn serve(&mut self, wanted: &[Wanted], changed: &HashSet<String>) -> Vec<String> {
         let max_connections = allowed_connections(self.loops.all.loops().len(), wanted.len());
-        let around = ListenerContext {
+        let context = ListenerContext {
             workers: &self.loops.workers,
             pools: &self.pools,
             max_connections,
@@ -172,35 +174,25 @@ impl Services {
             else {
                 continue;
             };
-            let bootstrap = listener.bootstrap(&key.address, &around);
+            let bootstrap = listener.bootstrap(&key.address, &context);
             if let Some(serving) = self.serving.get_mut(key) {
-                for (handle, id) in serving
-                    .channels
-                    .iter()
-                    .filter(|_| changed.contains(name) || serving.listener != *name)
-                {
-                    let (id, bootstrap) = (*id, bootstrap.clone());
-                    handle.execute(move |event_loop| {
-                        event_loop.reconfigure(id, bootstrap);
-                        event_loop.renew_sessions(id);
-                    });
+                if changed.contains(name) || serving.listener != *name {
+                    serving
+                        .channels
+                        .iter()
+                        .for_each(|channel| channel.reconfigure(bootstrap.clone()));
                 }
                 serving.listener.clone_from(name);
                 continue;
             }
             for bound in &listening.bound {
-                // A UDP socket's sessions run where it does.
+                // A UDP socket goes on a worker, because its sessions run on its loop.
                 let handle = if key.address.is_datagram() {
                     self.network.workers.next()
                 } else {
                     self.loops.boss.next()
                 };
-                binds.push((
-                    key,
-                    &listening.shown,
-                    handle.clone(),
-                    bootstrap.bind(handle, bound.clone()),
-                ));
+                binds.push((key, &listening.shown, bootstrap.bind(handle, bound.clone())));
             }
             let udp = listening
                 .bound
@@ -214,54 +206,51 @@ impl Services {
             );
         }
         let mut notes = Vec::new();
-        for (key, address, handle, pending) in binds {
+        for (key, address, pending) in binds {
             let Some(Serving { listener, channels, .. }) = self.serving.get_mut(key) else {
                 continue;
             };
-            match pending.wait(PATIENCE).flatten() {
-                Ok(id) => {
+            match pending.wait(LOOP_TIMEOUT).flatten() {
+                Ok(channel) => {
                     if !matches!(&key.address, Address::Local(name) if name == STDIO_PORT) {
                         tracing::info!(%listener, %address, "listening");
                     }
-                    channels.push((handle, id));
+                    channels.push(channel);
                 }
                 Err(error) => {
                     notes.push(format!("listener `{listener}` cannot serve {address}: {error}"))
                 }
             }
         }
-        // Whoever asked for the reload may count on it from the moment that it returns.
+        // Wait for every loop, so that the reload is in effect when it returns.
         self.loops.ask(|_| ());
         notes
     }
 
-    /// Closes listening channels, and waits until they have gone. Their streams carry on. Returns their keys.
+    /// Closes the selected listening channels, waits until they have gone, and returns their keys.
+    /// Their streams stay open.
     pub fn stop_serving(
         &mut self,
-        is_due: impl Fn(&SocketKey) -> bool,
+        is_selected: impl Fn(&SocketKey) -> bool,
         reason: CloseReason,
     ) -> HashSet<SocketKey> {
         let (alive, all_gone) = channel::<()>();
         let mut stopped = HashSet::new();
-        for (key, serving) in self.serving.extract_if(|key, _| is_due(key)) {
-            // A stop looks like a restart from here, and would lose waiting datagrams with no count.
+        for (key, serving) in self.serving.extract_if(|key, _| is_selected(key)) {
+            // Leave waiting streams for the next process if systemd keeps the socket. Always read
+            // waiting datagrams: a stop cannot be told from a restart here, and would lose them
+            // uncounted.
             let has_successor = reason == CloseReason::Shutdown
                 && !key.address.is_datagram()
                 && self.sockets.get(&key).is_some_and(|socket| socket.outlives_process());
-            for (handle, id) in serving.channels {
+            for channel in serving.channels {
                 let alive = alive.clone();
-                handle.execute(move |event_loop| {
-                    if !has_successor {
-                        event_loop.take_backlog(id);
-                    }
-                    event_loop.on_closed(id, |_, _| drop(alive));
-                    event_loop.stop_listening(id, reason);
-                });
+                channel.close(reason, !has_successor, || drop(alive));
             }
             stopped.insert(key);
         }
         drop(alive);
-        let _ = all_gone.recv_timeout(PATIENCE);
+        let _ = all_gone.recv_timeout(LOOP_TIMEOUT);
         stopped
     }
 
@@ -271,7 +260,7 @@ impl Services {
         let entry = |ListenerPlan { name, .. }: &ListenerPlan| {
             let keys = keys.get(&Owner::Listener(name.clone()))?;
             Some(ListenerEntry {
-                identity: self.listeners.get(name)?.identity.clone(),
+                state: self.listeners.get(name)?.state.clone(),
                 addresses: keys
                     .iter()
                     .filter_map(|key| Some(self.sockets.get(key)?.shown.clone()))
@@ -291,8 +280,8 @@ impl Services {
     }
 }
 
-/// What the descriptor limit allows at two each, after the daemon's own and a margin for pipes,
-/// health checks and the admin endpoints.
+/// The number of connections that the descriptor limit allows at two descriptors each, after the
+/// daemon's own and a margin for pipes, health checks and the admin endpoints.
 fn allowed_connections(loops: usize, sockets: usize) -> usize {
     let limit = getrlimit(Resource::RLIMIT_NOFILE)
         .map_or(1024, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX));

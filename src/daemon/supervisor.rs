@@ -24,11 +24,11 @@ use crate::config::{LogFormat, Plan, RuntimeOptions, Source};
 use crate::engine::release_free_memory;
 
 const WAITING_REQUESTS: usize = 64;
-const HOUSEKEEPING: Duration = Duration::from_secs(5);
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Supervisor {
     source: Source,
-    /// With the thread counts that the process started with.
+    /// The current options, but with the thread counts that the process started with.
     runtime: RuntimeOptions,
     services: Services,
     endpoints: Endpoints,
@@ -129,10 +129,10 @@ impl Supervisor {
 
     fn serve(&mut self, inbox: &Receiver<Request>) {
         loop {
-            match inbox.recv_timeout(HOUSEKEEPING) {
+            match inbox.recv_timeout(MAINTENANCE_INTERVAL) {
                 Ok(Request::Reload { text, reply }) => {
                     let outcome = self.reload(text);
-                    // Whoever asked may have given up.
+                    // The send fails if the requester has stopped waiting.
                     let _ = reply.map(|reply| reply.try_send(outcome));
                 }
                 Err(RecvTimeoutError::Timeout) => self.collect_kernel_drops(),
@@ -183,14 +183,15 @@ impl Supervisor {
         self.systemd.stopping("Letting connections finish");
         self.collect_kernel_drops();
         tracing::info!(timeout = %self.runtime.shutdown_timeout, "stopping");
-        let is_patient = |pause| !matches!(inbox.recv_timeout(pause), Ok(Request::Stop));
-        shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, is_patient);
-        self.services.sockets.let_go(|_| true);
+        let keep_waiting = |pause| !matches!(inbox.recv_timeout(pause), Ok(Request::Stop));
+        shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, keep_waiting);
+        self.services.sockets.close_for_shutdown(|_| true);
         tracing::info!("stopped");
     }
 }
 
-/// On a thread of its own, so that only a stuck loop starves it, and not a slow reload.
+/// Notifies systemd's watchdog from a separate thread, so that a stuck loop stops the notifications
+/// and a slow reload does not.
 fn start_watchdog(systemd: &Arc<Systemd>, inspector: &Arc<Inspector>) -> io::Result<()> {
     let Some(interval) = systemd.watchdog_interval() else { return Ok(()) };
     let (systemd, inspector) = (systemd.clone(), inspector.clone());

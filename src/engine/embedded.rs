@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use super::channel::addresses::Addresses;
 use super::channel::group::{Membership, Profile};
-use super::channel::{Channel, ChannelId, Role, State};
+use super::channel::state::Flags;
+use super::channel::{Channel, ChannelId, Role};
 use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::pipeline::Pipeline;
 use super::pipeline::message::{Frames, Message, Span};
-use super::transport::{Memory, Stream, Transport};
+use super::transport::{SharedMemory, Stream, Transport, datagram};
 use crate::stats::{CloseReason, Counters};
 
 pub struct EmbeddedChannel {
@@ -20,7 +21,7 @@ pub struct EmbeddedChannel {
     driver: LoopDriver,
     id: ChannelId,
     profile: Arc<Profile>,
-    memory: Rc<RefCell<Memory>>,
+    memory: SharedMemory,
     closed: Rc<RefCell<Option<CloseReason>>>,
 }
 
@@ -36,14 +37,11 @@ impl EmbeddedChannel {
         Self::new(Transport::MemoryDatagram, build)
     }
 
-    fn new(
-        transport: fn(Rc<RefCell<Memory>>) -> Transport,
-        build: impl FnOnce(&mut Pipeline),
-    ) -> Self {
+    fn new(transport: fn(SharedMemory) -> Transport, build: impl FnOnce(&mut Pipeline)) -> Self {
         let (driver, mut event_loop) =
             LoopDriver::new("embedded".into(), Arc::default()).expect("an epoll descriptor");
         let (memory, closed) =
-            (Rc::<RefCell<Memory>>::default(), Rc::<RefCell<Option<CloseReason>>>::default());
+            (SharedMemory::default(), Rc::<RefCell<Option<CloseReason>>>::default());
         let profile = Profile::standalone("embedded");
         let mut channel = Channel::new(
             Role::Client,
@@ -67,7 +65,7 @@ impl EmbeddedChannel {
         embedded
     }
 
-    /// Starts another stream on the same loop and in the same group. Its peer is silent.
+    /// Starts another stream on the same loop and in the same group. Its peer sends nothing.
     pub fn add_neighbour(&mut self, pipeline: Pipeline) -> ChannelId {
         let transport = Transport::Stream(Stream::Memory(Rc::default()));
         let channel = Channel::new(
@@ -90,8 +88,11 @@ impl EmbeddedChannel {
     /// them when it resumes.
     pub fn feed(&mut self, bytes: &[u8]) {
         if self.channel().is_some_and(Channel::is_datagram) {
-            self.event_loop
-                .deliver_datagram(self.id, Frames::bare(bytes, &[Span::bare(0..bytes.len())]));
+            datagram::deliver(
+                &mut self.event_loop,
+                self.id,
+                Frames::bare(bytes, &[Span::bare(0..bytes.len())]),
+            );
         } else {
             self.memory.borrow_mut().input.extend(bytes);
         }
@@ -119,14 +120,14 @@ impl EmbeddedChannel {
 
     /// Moves the clock, running each timer at its own deadline.
     pub fn advance(&mut self, by: Duration) {
-        let end = self.event_loop.now + by;
+        let end = self.event_loop.core.now + by;
         while let Some(deadline) =
-            self.event_loop.timers.next_deadline().filter(|&deadline| deadline <= end)
+            self.event_loop.core.timers.next_deadline().filter(|&deadline| deadline <= end)
         {
-            self.event_loop.now = self.event_loop.now.max(deadline);
+            self.event_loop.core.now = self.event_loop.core.now.max(deadline);
             self.run();
         }
-        self.event_loop.now = end;
+        self.event_loop.core.now = end;
     }
 
     /// Turns the loop until it has nothing left to do.
@@ -165,9 +166,9 @@ impl EmbeddedChannel {
 
     fn wake(&mut self) {
         if let Some(channel) = self.event_loop.channels.get_mut(self.id) {
-            channel.state |= State::READABLE | State::WRITABLE;
-            self.event_loop.make_ready(self.id);
-            self.event_loop.mark_dirty(self.id);
+            channel.flags |= Flags::READABLE | Flags::WRITABLE;
+            channel.make_ready(&mut self.event_loop.core);
+            channel.mark_dirty(&mut self.event_loop.core);
         }
         self.run();
     }

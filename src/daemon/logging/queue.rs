@@ -14,7 +14,7 @@ pub(super) const NOTICE_TARGET: &str = "log";
 const MAX_BYTES: usize = 8 << 20;
 /// A line counts as at least this long, which also bounds the queue to 32,768 lines.
 const MIN_LINE_COST: usize = 256;
-/// So that the notice of a loss is not lost to the same flood.
+/// Extra room for notices, so that a flood cannot also drop the notice that reports it.
 const NOTICE_HEADROOM: usize = 64 << 10;
 
 pub(super) enum Entry {
@@ -43,7 +43,7 @@ impl Queue {
         let _ = self.entries.send(entry);
     }
 
-    /// Gives back the room of a line that the writer has taken.
+    /// Frees the queue space of a line that the writer has taken.
     pub fn release(&self, line: &[u8]) {
         self.cost.fetch_sub(cost(line), Relaxed);
     }
@@ -68,26 +68,26 @@ fn cost(line: &[u8]) -> usize {
 }
 
 impl<'a> MakeWriter<'a> for Queue {
-    type Writer = Producer<'a>;
+    type Writer = LineWriter<'a>;
 
-    fn make_writer(&'a self) -> Producer<'a> {
-        Producer { queue: self, limit: MAX_BYTES }
+    fn make_writer(&'a self) -> LineWriter<'a> {
+        LineWriter { queue: self, limit: MAX_BYTES }
     }
 
-    fn make_writer_for(&'a self, metadata: &Metadata<'_>) -> Producer<'a> {
+    fn make_writer_for(&'a self, metadata: &Metadata<'_>) -> LineWriter<'a> {
         match metadata.target() {
-            NOTICE_TARGET => Producer { queue: self, limit: MAX_BYTES + NOTICE_HEADROOM },
+            NOTICE_TARGET => LineWriter { queue: self, limit: MAX_BYTES + NOTICE_HEADROOM },
             _ => self.make_writer(),
         }
     }
 }
 
-pub(super) struct Producer<'a> {
+pub(super) struct LineWriter<'a> {
     queue: &'a Queue,
     limit: usize,
 }
 
-impl io::Write for Producer<'_> {
+impl io::Write for LineWriter<'_> {
     /// The formatter hands over each event in one call.
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         let reserve = |held: usize| Some(held + cost(line)).filter(|&held| held <= self.limit);

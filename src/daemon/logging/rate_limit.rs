@@ -1,5 +1,5 @@
-//! Limits each place in the code that warns, so that one fault on many connections cannot drown
-//! the rest of the log. Loops meet here at their busiest, so there is no lock.
+//! Limits the rate of warnings from each call site, so that one fault on many connections cannot
+//! flood the log. It takes no lock, because all loops use it when they are busiest.
 
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -12,17 +12,18 @@ use tracing_subscriber::layer::{Context, Layer};
 use super::queue::NOTICE_TARGET;
 
 const BURST: u64 = 20;
-/// Between lines, once the burst is spent.
+/// The time between lines once the burst is used up.
 const INTERVAL_MILLIS: u64 = 500;
-/// Well above the number of places that warn. A prime, as addresses are aligned.
+/// Well above the number of call sites that warn. It is prime, because the hashed addresses are
+/// aligned.
 const SITES: usize = 509;
-/// The operator asked for every line of these.
+/// These targets are not limited, because the operator asked for every line of them.
 const EXEMPT_TARGETS: [&str; 3] = ["access", "traffic", NOTICE_TARGET];
 
 #[derive(Clone)]
 pub(super) struct RateLimit {
     start: Instant,
-    /// A hash table with linear probing, whose entries never leave.
+    /// A hash table with linear probing. Entries are never removed.
     sites: Arc<[Site]>,
 }
 
@@ -30,7 +31,7 @@ pub(super) struct RateLimit {
 struct Site {
     metadata: OnceLock<&'static Metadata<'static>>,
     /// When the site will have its whole burst again, in milliseconds since the start.
-    rested_at: AtomicU64,
+    refilled_at: AtomicU64,
     suppressed: AtomicU64,
     reported: AtomicU64,
 }
@@ -63,11 +64,11 @@ impl RateLimit {
 
 impl Site {
     fn admit(&self, now: u64) -> bool {
-        let spend = |rested_at: u64| {
-            let rested_at = rested_at.max(now) + INTERVAL_MILLIS;
-            (rested_at - now <= BURST * INTERVAL_MILLIS).then_some(rested_at)
+        let spend = |refilled_at: u64| {
+            let refilled_at = refilled_at.max(now) + INTERVAL_MILLIS;
+            (refilled_at - now <= BURST * INTERVAL_MILLIS).then_some(refilled_at)
         };
-        let admitted = self.rested_at.fetch_update(Relaxed, Relaxed, spend).is_ok();
+        let admitted = self.refilled_at.fetch_update(Relaxed, Relaxed, spend).is_ok();
         if !admitted {
             self.suppressed.fetch_add(1, Relaxed);
         }
@@ -90,7 +91,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_burst_passes_then_a_trickle_and_rest_restores_the_burst() {
+    fn a_burst_passes_then_the_rate_applies_and_a_pause_restores_the_burst() {
         let site = Site::default();
         let admitted = |now| (0..100).filter(|_| site.admit(now)).count();
         assert_eq!([0, 499, 500, 1500, 3_600_000].map(admitted), [20, 0, 1, 2, 20]);

@@ -12,7 +12,7 @@ use super::queue::{Entry, NOTICE_TARGET, Queue};
 use super::rate_limit::RateLimit;
 
 const NOTICE_INTERVAL: Duration = Duration::from_secs(1);
-/// A pipe keeps a write of this size whole, even when other processes share it.
+/// A pipe write of up to this size is atomic, even when other processes share the pipe.
 const BATCH_BYTES: usize = libc::PIPE_BUF;
 
 pub(super) struct Writer<F> {
@@ -23,10 +23,11 @@ pub(super) struct Writer<F> {
     batch: Vec<u8>,
     /// Where each line of `batch` ends.
     line_ends: Vec<usize>,
-    /// The last write failed. Notices wait, or each would cause the next.
+    /// The last write failed. Notices are held back meanwhile, because each lost one would cause
+    /// another.
     failing: bool,
     /// The output ends in the middle of a line.
-    torn: bool,
+    is_mid_line: bool,
     reported_lost: u64,
 }
 
@@ -40,7 +41,7 @@ impl<F: AsFd> Writer<F> {
             batch: Vec::new(),
             line_ends: Vec::new(),
             failing: false,
-            torn: false,
+            is_mid_line: false,
             reported_lost: 0,
         }
     }
@@ -56,19 +57,19 @@ impl<F: AsFd> Writer<F> {
                 Ok(Entry::Line(line)) => self.add(&line),
                 Ok(Entry::Flush(done)) => {
                     self.write_batch();
-                    self.give_notices();
+                    self.log_notices();
                     self.queue.send(Entry::Flushed(done));
                 }
                 Ok(Entry::Flushed(done)) => {
                     self.write_batch();
                     let _ = done.send(());
                 }
-                // Only ever a timeout, as this thread holds a sender too.
+                // This is always a timeout, because this thread holds a sender too.
                 Err(_) => {}
             }
             if last_notices.elapsed() >= NOTICE_INTERVAL {
                 last_notices = Instant::now();
-                self.give_notices();
+                self.log_notices();
             }
         }
     }
@@ -86,9 +87,9 @@ impl<F: AsFd> Writer<F> {
         if self.batch.is_empty() {
             return;
         }
-        self.torn = self.torn && self.write(b"\n") == 0;
-        let written = if self.torn { 0 } else { self.write(&self.batch) };
-        self.torn |= written > 0 && self.batch[written - 1] != b'\n';
+        self.is_mid_line = self.is_mid_line && self.write(b"\n") == 0;
+        let written = if self.is_mid_line { 0 } else { self.write(&self.batch) };
+        self.is_mid_line |= written > 0 && self.batch[written - 1] != b'\n';
         self.failing = written < self.batch.len();
         self.queue.count_lost(self.line_ends.drain(..).filter(|&end| end > written).count());
         self.batch.clear();
@@ -103,7 +104,7 @@ impl<F: AsFd> Writer<F> {
             match nix::unistd::write(&self.output, &bytes[written..]) {
                 Ok(count @ 1..) => written += count,
                 Err(Errno::EINTR) => {}
-                // Whoever shares the descriptor may have made it non-blocking.
+                // Another process that shares the descriptor may have made it non-blocking.
                 Err(Errno::EAGAIN) => {
                     let output = PollFd::new(self.output.as_fd(), PollFlags::POLLOUT);
                     let _ = poll(&mut [output], PollTimeout::NONE);
@@ -114,7 +115,7 @@ impl<F: AsFd> Writer<F> {
         written
     }
 
-    fn give_notices(&mut self) {
+    fn log_notices(&mut self) {
         if self.failing {
             return;
         }

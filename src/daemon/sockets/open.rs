@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use socket2::Socket;
 
 use super::binding::{self, SocketFile};
-use super::reuse::{can_take, in_effect, lasting_options, needs_restart, serves};
+use super::reuse::{can_take, in_effect, irreversible_options, needs_restart, serves};
 use super::systemd::{self, Inherited, Systemd};
 use super::wanted::{Owner, SocketKey, Wanted, with_endpoint};
 use crate::engine::{Bound, LocalPort};
@@ -20,9 +20,9 @@ use crate::values::{Address, SocketOptions, UnixAddress};
 const STORE_LAG: Duration = Duration::from_secs(3);
 
 pub struct Listening {
-    /// Several only where a socket unit passes one for each address family.
+    /// There are several only if a socket unit passes one for each address family.
     pub bound: Vec<Bound>,
-    /// With the port that it got.
+    /// The address for display, with the port that the kernel assigned.
     pub shown: String,
     options: SocketOptions,
     file: Option<SocketFile>,
@@ -64,7 +64,7 @@ impl Listening {
     /// Stores the socket, or stores it anew if its labels have changed.
     fn store(&mut self, systemd: &Systemd) -> io::Result<()> {
         let Some(socket) = self.sockets().next() else { return Ok(()) };
-        let name = systemd::store_name(socket, &lasting_options(&self.options))?;
+        let name = systemd::store_name(socket, &irreversible_options(&self.options))?;
         match &self.origin {
             Origin::Own => {}
             Origin::Stored(before) if *before != name => systemd.remove_stored(before),
@@ -99,9 +99,10 @@ impl Sockets {
         self.open.get(key)
     }
 
-    /// Binds what is new. On an error, nothing that was open has changed.
+    /// Binds the sockets that are not open yet. On an error, no open socket has changed.
     pub fn stage(&mut self, wanted: &[Wanted]) -> Result<Staged, String> {
-        // First, since one of them may be in the way of a new address.
+        // Close unclaimed stored sockets first, because one may occupy an address that is to be
+        // bound.
         let is_claimed = |stored: &Inherited| {
             wanted.iter().any(|wanted| {
                 serves(&stored.socket, &wanted.key.address, false)
@@ -160,7 +161,7 @@ impl Sockets {
             });
         } else if !sockets.is_empty() {
             origin = Origin::SocketUnit;
-            stored.iter().for_each(|spare| self.unstore(&spare.name));
+            stored.iter().for_each(|duplicate| self.unstore(&duplicate.name));
         } else if let Some(stored) = stored {
             // A socket whose file is gone can never be reached again.
             match file_of(address).map(|found| found.map(SocketFile::keep)) {
@@ -211,14 +212,16 @@ impl Sockets {
         }
     }
 
-    /// Takes the staged sockets in, and gives the kept ones their new options. Returns notes for the operator.
+    /// Adds the staged sockets, and applies new options to the kept ones. Returns notes for the
+    /// operator.
     pub fn commit(&mut self, staged: Staged, wanted: &[Wanted]) -> Vec<String> {
         self.open.extend(staged.0);
         let mut notes = Vec::new();
         for Wanted { key, owner, options } in wanted {
             let Some(listening) = self.open.get_mut(key) else { continue };
             if matches!(listening.origin, Origin::Stored(_)) && listening.file.is_none() {
-                // Only now, since a start that fails must leave a stored socket its file.
+                // Take ownership of the file only now, because a failed start must not remove a
+                // stored socket's file.
                 listening.file = file_of(&key.address).ok().flatten();
             }
             if listening.options != *options {
@@ -243,7 +246,7 @@ impl Sockets {
         notes
     }
 
-    /// Closes the sockets that a new config has no use for.
+    /// Closes the sockets that a new config does not use.
     pub fn close_all_but(&mut self, is_kept: impl Fn(&SocketKey) -> bool) {
         for (_, listening) in self.open.extract_if(|key, _| !is_kept(key)).collect::<Vec<_>>() {
             if let Origin::Stored(name) = &listening.origin {
@@ -252,9 +255,10 @@ impl Sockets {
         }
     }
 
-    /// Closes sockets at shutdown, leaving what systemd holds fit for the next run.
-    pub fn let_go(&mut self, is_due: impl Fn(&SocketKey) -> bool) {
-        for (_, mut listening) in self.open.extract_if(|key, _| is_due(key)) {
+    /// Closes sockets at shutdown. It keeps the files of sockets that systemd holds, for the next
+    /// run.
+    pub fn close_for_shutdown(&mut self, is_selected: impl Fn(&SocketKey) -> bool) {
+        for (_, mut listening) in self.open.extract_if(|key, _| is_selected(key)) {
             if listening.outlives_process() {
                 listening.file.take().into_iter().for_each(SocketFile::keep);
             }

@@ -5,11 +5,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::ChannelId;
-use super::closing::CloseMode;
 use super::flow::Pause;
-use crate::engine::event_loop::EventLoop;
 use crate::engine::group::LoopHandle;
-use crate::stats::{CloseReason, Counters};
+use crate::stats::Counters;
 use crate::values::SocketOptions;
 
 pub struct ChannelGroup {
@@ -82,7 +80,8 @@ impl Profile {
         Arc::new(Self { group, low_water, high_water, timeout, is_background: false })
     }
 
-    /// For channels that nobody configures, reports on or waits for.
+    /// A profile for background channels, which are not configured, reported, or waited for at
+    /// shutdown.
     pub fn standalone(name: &str) -> Arc<Self> {
         let (group, timeout) =
             (ChannelGroup::new(name, Arc::default()), Some(Duration::from_secs(5)));
@@ -96,7 +95,7 @@ impl Profile {
     }
 }
 
-/// One place in a group, held for as long as the socket is.
+/// Counts a channel in its group for as long as its socket is open.
 pub(in crate::engine) struct Membership(Arc<Profile>);
 
 impl Membership {
@@ -124,21 +123,5 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         self.0.group.leave();
-    }
-}
-
-impl EventLoop {
-    /// The group's channels on this loop. Groups are visited rarely, so they keep no list of their own.
-    pub fn members(&self, group: &Arc<ChannelGroup>) -> Vec<ChannelId> {
-        self.channels()
-            .filter(|(_, channel)| Arc::ptr_eq(channel.group(), group))
-            .map(|(id, _)| id)
-            .collect()
-    }
-
-    pub fn close_group(&mut self, group: &Arc<ChannelGroup>, reason: CloseReason, mode: CloseMode) {
-        for id in self.members(group) {
-            self.close(id, reason, mode);
-        }
     }
 }

@@ -1,4 +1,4 @@
-//! A channel's state.
+//! A channel: one socket or session, with its pipeline, output queue and counters.
 
 pub(super) mod addresses;
 pub(super) mod attributes;
@@ -8,7 +8,9 @@ pub(super) mod deadline;
 pub(super) mod flow;
 pub(super) mod group;
 pub(super) mod pacing;
+pub(super) mod pair;
 pub(super) mod promise;
+pub(super) mod state;
 pub(super) mod table;
 
 use std::net::SocketAddr;
@@ -18,11 +20,11 @@ use std::time::{Duration, Instant};
 use self::addresses::{Addresses, Peer, canonical};
 use self::attributes::Attributes;
 use self::buffers::{Outbox, ReadSizer};
-use self::closing::CloseMode;
 use self::flow::Pause;
 use self::group::{ChannelGroup, Membership, Profile};
 use self::pacing::Pacer;
 use self::promise::Promises;
+use self::state::{CloseMode, Flags, Input, Lifecycle, Phase};
 use crate::engine::pipeline::Pipeline;
 use crate::engine::timers::TimerId;
 use crate::engine::transport::Transport;
@@ -66,44 +68,13 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub bytes_in: u64,
-    /// Taken by the kernel.
+    /// Bytes that the kernel has taken.
     pub bytes_out: u64,
     pub frames_in: u64,
     pub frames_out: u64,
 }
 
-bitflags::bitflags! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(super) struct State: u32 {
-        /// Edges come once, so readiness is remembered until a call would block.
-        const READABLE = 1;
-        const WRITABLE = 1 << 1;
-        /// The peer's FIN or reset has arrived, perhaps behind unread data.
-        const HUNG_UP = 1 << 2;
-        const ERROR_PENDING = 1 << 3;
-        const SAW_URGENT = 1 << 4;
-        const CONNECTING = 1 << 6;
-        const INPUT_DONE = 1 << 7;
-        /// FIN follows the queued output.
-        const OUTPUT_ENDING = 1 << 8;
-        const OUTPUT_DONE = 1 << 9;
-        /// A write took the reset, so the end that a read will report is not a clean one.
-        const WAS_RESET = 1 << 10;
-        /// Handlers are done with it; the socket may still be flushing.
-        const CLOSING = 1 << 11;
-        const RELEASING = 1 << 12;
-        const IN_DIRTY_LIST = 1 << 13;
-        const IN_READY_LIST = 1 << 14;
-        const ABOVE_WATER = 1 << 15;
-        const EDIT_PENDING = 1 << 16;
-        /// See [`Channel::mark_expendable`].
-        const EXPENDABLE = 1 << 17;
-        /// One side of a relayed connection, even while it has no partner.
-        const RELAYED = 1 << 18;
-    }
-}
-
-/// What few channels need, kept apart so that an idle connection stays small.
+/// Rarely used state, boxed separately so that an idle connection stays small.
 #[derive(Default)]
 pub(super) struct Extras {
     pub local: Option<SocketAddr>,
@@ -112,42 +83,65 @@ pub(super) struct Extras {
     pub pacer: Option<Pacer>,
     /// Input that may still be read before the stream counts as ended.
     pub input_allowance: Option<usize>,
-    /// The kernel's send queue at the last look.
+    /// The length of the kernel's send queue at the last check.
     pub unacknowledged: usize,
-    /// When a write that is no progress was last made, and the last write before it that was.
+    /// Times of the last heartbeat and the last real write before it.
     pub discounted_write: Option<(Instant, Instant)>,
     pub lost_bytes: usize,
-    /// The kernel's count of dropped datagrams at the last look, and whether another look is due.
+    /// The kernel's count of dropped datagrams at the last check, and whether another check is
+    /// scheduled.
     pub kernel_drops: u32,
     pub is_watching_drops: bool,
     pub error: Option<std::io::Error>,
 }
 
+impl Extras {
+    /// Whether every field has its default value.
+    pub fn is_unused(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                local: None,
+                attributes,
+                promises: Promises { connect: None, flush, close },
+                pacer: None,
+                input_allowance: None,
+                unacknowledged: 0,
+                discounted_write: None,
+                lost_bytes: 0,
+                kernel_drops: 0,
+                is_watching_drops: false,
+                error: None,
+            } if attributes.is_empty() && flush.is_empty() && close.is_empty()
+        )
+    }
+}
+
 pub struct Channel {
+    /// Set when it enters the loop's table.
+    pub(super) id: ChannelId,
     pub(super) transport: Transport,
     pub(super) role: Role,
-    pub(super) state: State,
+    pub(super) flags: Flags,
     pub(super) paused: Pause,
     pub(super) sizer: ReadSizer,
-    pub(super) reason: Option<CloseReason>,
-    pub(super) close_mode: CloseMode,
+    pub(super) lifecycle: Lifecycle,
     /// `None` while its handlers run.
     pub(super) pipeline: Option<Pipeline>,
     pub(super) outbox: Option<Box<Outbox>>,
     pub(super) extras: Option<Box<Extras>>,
-    pub(super) membership: Membership,
-    pub(super) partner: Option<ChannelId>,
+    membership: Membership,
+    partner: Option<ChannelId>,
     pub(super) peer: Option<SocketAddr>,
-    pub(super) timer: Option<TimerId>,
+    timer: Option<TimerId>,
     /// How long a half-closed stream, or a session, lives without progress.
-    pub(super) timeout: Option<Duration>,
+    timeout: Option<Duration>,
     pub(super) held_by_handlers: usize,
     pub(super) serial: u64,
     pub(super) totals: Totals,
-    pub(super) opened: Instant,
+    opened: Instant,
     pub(super) last_read: Instant,
-    pub(super) last_write: Instant,
-    pub(super) generation: u32,
+    last_write: Instant,
 }
 
 impl Channel {
@@ -158,13 +152,13 @@ impl Channel {
         now: Instant,
     ) -> Self {
         Self {
+            id: ChannelId { slot: 0, generation: 0 },
             transport,
             role,
-            state: State::WRITABLE,
+            flags: Flags::WRITABLE,
             paused: Pause::empty(),
             sizer: ReadSizer::new(),
-            reason: None,
-            close_mode: CloseMode::Graceful,
+            lifecycle: Lifecycle::new(Phase::Open),
             pipeline: Some(Pipeline::default()),
             outbox: None,
             extras: None,
@@ -179,7 +173,6 @@ impl Channel {
             opened: now,
             last_read: now,
             last_write: now,
-            generation: 0,
         }
     }
 
@@ -225,9 +218,23 @@ impl Channel {
         self.opened
     }
 
-    /// When input last came. Time spent paused is not silence, so a paused channel answers `now`.
+    /// The time of the last read. A paused channel returns `now`, because the pause is not the
+    /// peer's silence.
     pub fn silent_since(&self, now: Instant) -> Instant {
         if self.is_paused() { now } else { self.last_read }
+    }
+
+    /// Keeps what is written in this turn, such as a heartbeat, from counting as progress.
+    pub fn discount_write(&mut self, now: Instant) {
+        self.extras().discounted_write = Some((now, self.last_real_write()));
+    }
+
+    /// The time of the last write that was not discounted.
+    pub fn last_real_write(&self) -> Instant {
+        match self.extras.as_ref().and_then(|extras| extras.discounted_write) {
+            Some((at, before)) if at == self.last_write => before,
+            _ => self.last_write,
+        }
     }
 
     pub fn partner(&self) -> Option<ChannelId> {
@@ -242,7 +249,7 @@ impl Channel {
         self.transport.is_listening()
     }
 
-    /// Whether it only listens, or checks something, so that shutdown need not wait for it.
+    /// Whether it is a listener or a health check, which shutdown does not wait for.
     pub fn is_background(&self) -> bool {
         self.profile().is_background
     }
@@ -256,13 +263,13 @@ impl Channel {
         self.paused.contains(Pause::QUEUE)
     }
 
-    /// False from the high-water mark down to the low one.
+    /// False from when queued output passes the high-water mark until it falls to the low one.
     pub fn is_writable(&self) -> bool {
-        !self.state.contains(State::ABOVE_WATER)
+        !self.flags.contains(Flags::ABOVE_WATER)
     }
 
     pub fn is_closing(&self) -> bool {
-        self.state.contains(State::CLOSING)
+        self.lifecycle.is_closing()
     }
 
     /// Whether the daemon, and not the peer, decides where the input ends.
@@ -271,16 +278,16 @@ impl Channel {
     }
 
     pub fn accepts_writes(&self) -> bool {
-        !self.state.intersects(State::CLOSING | State::OUTPUT_ENDING | State::OUTPUT_DONE)
+        self.lifecycle.accepts_writes()
     }
 
     pub fn close_reason(&self) -> Option<CloseReason> {
-        self.reason
+        self.lifecycle.reason()
     }
 
     /// How it is closing. `Graceful` while it is open.
     pub fn close_mode(&self) -> CloseMode {
-        self.close_mode
+        self.lifecycle.close_mode()
     }
 
     /// Output that the kernel has not taken yet.
@@ -289,7 +296,7 @@ impl Channel {
         self.outbox.as_ref().map_or(0, |outbox| outbox.len())
     }
 
-    /// Queued output, and what handlers hold.
+    /// Queued output plus the bytes that its handlers hold.
     pub fn held(&self) -> usize {
         self.queued() + self.held_by_handlers
     }
@@ -307,21 +314,31 @@ impl Channel {
         &mut self.extras().attributes
     }
 
-    /// Declares that nobody wants its input, and that its writer accounts for unsent output, so
-    /// neither counts as lost when it closes.
+    /// Stops unread input and unsent output from counting as lost at the close. Use it when the
+    /// input is unwanted and the writer accounts for unsent output itself.
     pub fn mark_expendable(&mut self) {
-        self.state |= State::EXPENDABLE;
+        self.flags |= Flags::EXPENDABLE;
     }
 
-    /// For a pipeline that cannot splice, and holds no more than a read when it stalls. Fewer reads
-    /// mean fewer acknowledgements and wake-ups.
+    /// Allows larger reads, which mean fewer acknowledgements and wake-ups. Use it for a pipeline
+    /// that cannot splice, and that holds no more than one read when it stalls.
     pub fn widen_reads(&mut self) {
         self.sizer.widen();
     }
 
-    /// For a pipeline whose output can be many times its input.
+    /// Limits the size of reads, for a pipeline whose output can be many times its input.
     pub fn cap_reads(&mut self, bytes: usize) {
         self.sizer.cap(bytes);
+    }
+
+    /// Limits a stream to so many bytes a second each way. Of two limits, the lower holds.
+    pub fn set_pace(&mut self, read: Option<usize>, write: Option<usize>, now: Instant) {
+        self.extras().pacer.get_or_insert_default().limit(read, write, now);
+    }
+
+    /// Whether the socket has reported an error or a reset that no read has reached yet.
+    pub(super) fn has_pending_error(&self) -> bool {
+        self.flags.contains(Flags::ERROR_PENDING) || self.lifecycle.input() == Input::Reset
     }
 
     pub(super) fn profile(&self) -> &Profile {
@@ -351,8 +368,22 @@ impl Channel {
         self.counters().add(Stat::FramesOut, frames);
     }
 
-    /// Picks the reason that names this channel's side.
-    pub(super) fn by_side(&self, client: CloseReason, server: CloseReason) -> CloseReason {
-        if self.role == Role::Server { server } else { client }
+    /// Returns the bytes that the peer has not acknowledged, and counts a change in them as a write.
+    pub(super) fn poll_send_queue(&mut self, now: Instant) -> usize {
+        let unacknowledged = self.transport.unacknowledged();
+        let before = self.extras.as_ref().map_or(0, |extras| extras.unacknowledged);
+        if unacknowledged != before {
+            self.extras().unacknowledged = unacknowledged;
+            if unacknowledged > 0 {
+                self.last_write = now;
+            }
+        }
+        unacknowledged
+    }
+
+    /// The time of the last read or real write. Once the channel is closing, only writes count.
+    fn last_progress(&mut self, now: Instant) -> Instant {
+        self.poll_send_queue(now);
+        if self.is_closing() { self.last_write } else { self.last_real_write().max(self.last_read) }
     }
 }

@@ -4,11 +4,12 @@ use std::time::Instant;
 
 use super::message::Message;
 use super::{Edit, Entry, Event, HandlerState, Inbound, Outbound, Pipeline};
-use crate::engine::channel::closing::CloseMode;
 use crate::engine::channel::flow::Pause;
-use crate::engine::channel::{Channel, ChannelId, State};
+use crate::engine::channel::state::{CloseMode, Flags};
+use crate::engine::channel::{Channel, ChannelId};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::Accepted;
+use crate::engine::server_channel;
 use crate::engine::timers::Action;
 use crate::stats::{CloseReason, Dropped, Stat};
 
@@ -73,7 +74,7 @@ impl Context<'_> {
 
     pub fn fire_accepted(&mut self, client: Accepted) {
         if self.rest.is_empty() {
-            self.event_loop.admit(self.id, client);
+            server_channel::admit(self.event_loop, self.id, client);
         } else {
             self.next(|handler, ctx| handler.accepted(ctx, client));
         }
@@ -112,10 +113,12 @@ impl Context<'_> {
         self.event_loop.resume(self.id, reason);
     }
 
-    /// Sets this handler's one timer, which goes when the handler or the channel does.
+    /// Sets this handler's one timer. It is cancelled when the handler is removed or the channel
+    /// closes.
     pub fn set_timer(&mut self, deadline: Instant) {
         self.cancel_timer();
-        self.state.timer = Some(self.event_loop.timers.insert(deadline, Action::Handler(self.id)));
+        self.state.timer =
+            Some(self.event_loop.core.timers.insert(deadline, Action::Handler(self.id)));
     }
 
     pub fn cancel_timer(&mut self) {
@@ -128,7 +131,7 @@ impl Context<'_> {
         self.state.timer.is_some()
     }
 
-    /// Says how much payload this handler holds now, for the buffer limit.
+    /// Reports how much payload this handler holds now, for the buffer limit.
     #[inline]
     pub fn set_held(&mut self, bytes: usize) {
         let after = u32::try_from(bytes).unwrap_or(u32::MAX);
@@ -151,7 +154,7 @@ impl Context<'_> {
 
     /// Whether an edit waits for this dispatch to end. A decoder then stops, and keeps the rest of its input.
     pub fn is_edit_pending(&self) -> bool {
-        self.channel().state.contains(State::EDIT_PENDING)
+        self.channel().flags.contains(Flags::EDIT_PENDING)
     }
 
     pub fn count_frames_in(&mut self, frames: usize) {
@@ -165,7 +168,7 @@ impl Context<'_> {
     }
 }
 
-/// What an outbound handler may do: nothing here can call an inbound handler.
+/// An outbound handler's view of the pipeline. It cannot call an inbound handler.
 pub struct OutboundContext<'a> {
     pub(in crate::engine) event_loop: &'a mut EventLoop,
     pub(in crate::engine) id: ChannelId,
@@ -197,23 +200,27 @@ impl OutboundContext<'_> {
         }
     }
 
-    /// At the head this marks the channel, which is written once at the end of the turn.
+    /// At the head this marks the channel as dirty, and the loop writes it once at the end of the
+    /// turn.
     #[inline]
     pub fn flush(&mut self) {
         match self.next() {
             Some((handler, mut ctx)) => handler.flush(&mut ctx),
-            None => self.event_loop.mark_dirty(self.id),
+            None => self.event_loop.channels[self.id].mark_dirty(&mut self.event_loop.core),
         }
     }
 
     pub fn close(&mut self, reason: CloseReason, mode: CloseMode) {
         match self.next() {
             Some((handler, mut ctx)) => handler.close(&mut ctx, reason, mode),
-            None => self.event_loop.close_at_head(self.id, reason, mode),
+            None => {
+                self.event_loop.channels[self.id].close(&mut self.event_loop.core, reason, mode)
+            }
         }
     }
 
-    /// For encoders on streams. Datagram channels count what they send by themselves.
+    /// Counts frames that an encoder has written to a stream. Datagram channels count theirs by
+    /// themselves.
     pub fn count_frames_out(&mut self, frames: usize) {
         self.event_loop.channels[self.id].count_frames_out(frames);
     }

@@ -19,8 +19,11 @@ fn tasks_in_one_turn(io_ratio: u32, io_time: Duration) -> usize {
         event_loop.handle().execute(move |_| _ = done.fetch_add(1, Relaxed));
     }
     // A turn that begins in the future has spent no time on I/O, however slow the machine.
-    event_loop.now =
-        if io_time.is_zero() { event_loop.now + TIMEOUT } else { event_loop.now - io_time };
+    event_loop.core.now = if io_time.is_zero() {
+        event_loop.core.now + TIMEOUT
+    } else {
+        event_loop.core.now - io_time
+    };
     driver.work(&mut event_loop);
     let in_one_turn = done.load(Relaxed);
     while driver.has_work(&event_loop) {
@@ -128,4 +131,29 @@ fn a_connect_promise_tells_of_success_refusal_and_cancellation() {
     not_listening.bind(&SocketAddr::new(address.ip(), 0).into()).unwrap();
     let address = not_listening.local_addr().unwrap().as_socket().unwrap();
     assert_eq!(dial(address, false), Some(io::ErrorKind::ConnectionRefused));
+}
+
+/// Dials a listener, calls `while_connecting`, and turns the loop until the connect has succeeded.
+fn connected(while_connecting: impl FnOnce(&mut Channel)) -> (EventLoop, ChannelId) {
+    let (mut driver, mut event_loop) = LoopDriver::new("test".into(), Arc::default()).unwrap();
+    let ((_socket, address), (done, outcome)) = (listening(), mpsc::channel());
+    let id = Bootstrap::new(Profile::standalone("test"))
+        .connect(&mut event_loop, &Remote::Tcp(address), move |_, id| done.send(id).unwrap())
+        .unwrap();
+    while_connecting(event_loop.channel_mut(id).unwrap());
+    let mut turns = (0..30).map(|_| driver.turn(&mut event_loop, Some(SECOND)));
+    assert_eq!(turns.find_map(|()| outcome.try_recv().ok()).unwrap().unwrap(), id);
+    (event_loop, id)
+}
+
+#[test]
+fn what_is_attached_while_connecting_outlasts_the_connect() {
+    let (event_loop, id) = connected(|channel| channel.attributes_mut().add(7u8));
+    assert_eq!(event_loop.channel(id).unwrap().attribute::<u8>(), Some(&7));
+}
+
+#[test]
+fn a_connected_channel_with_nothing_attached_has_no_extras() {
+    let (event_loop, id) = connected(|_| ());
+    assert!(event_loop.channel(id).unwrap().extras.is_none());
 }

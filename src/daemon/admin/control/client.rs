@@ -30,8 +30,8 @@ pub enum Error {
     #[error("the control connection failed: {0}")]
     Io(io::Error),
     #[error("cannot understand the daemon's answer: {0}")]
-    Garbled(#[from] serde_json::Error),
-    /// The daemon said no, and this is why.
+    InvalidReply(#[from] serde_json::Error),
+    /// The daemon refused the request, for this reason.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
@@ -111,7 +111,7 @@ pub struct Tap {
 }
 
 impl Tap {
-    /// Waits for as long as it takes.
+    /// Blocks without a timeout.
     pub fn next_event(&mut self) -> Result<TapEvent, Error> {
         read_line(&mut self.reader).map_err(|error| match error {
             Error::Closed => Error::TapEnded,

@@ -13,13 +13,13 @@ use super::protocol::{MAX_REQUEST, Reply, Request, TapEvent, parse_request, writ
 use crate::daemon::admin::operations::{Operations, ReloadError, TapStream};
 use crate::daemon::admin::server::{Client, Server};
 
-/// Taps are never evicted, so they may hold only some of the server's seats.
+/// Taps are never evicted, so they may take only some of the server's client slots.
 pub(super) const MAX_TAPS: usize = 8;
-/// How often a quiet tap looks whether its client is still there.
+/// How often an idle tap checks that its client is still connected.
 const TAP_CHECK: Duration = Duration::from_millis(200);
 const TAP_BATCH: usize = 64;
 
-/// Serves `listener` until the returned handle is dropped. The socket's file is the caller's.
+/// Serves `listener` until the returned handle is dropped. The caller owns the socket's file.
 pub fn serve(listener: UnixListener, operations: Arc<dyn Operations>) -> io::Result<Server> {
     let control = Control { operations, taps: AtomicUsize::new(0) };
     Server::start("control", listener.into(), move |client| control.serve(client))
@@ -51,7 +51,9 @@ impl Control {
             Ok(Request::Health) => {
                 answer(client, || daemon.health().map_or_else(Reply::Error, Reply::Ok))
             }
-            Ok(Request::Tap { listener }) => client.attend(|client| self.tap(client, &listener))?,
+            Ok(Request::Tap { listener }) => {
+                client.without_eviction(|client| self.tap(client, &listener))?
+            }
         }
     }
 
@@ -72,14 +74,14 @@ impl Control {
 }
 
 fn answer<T: Serialize>(client: &mut Client, work: impl FnOnce() -> Reply<T>) -> io::Result<()> {
-    let reply = client.attend(|_| work())?;
+    let reply = client.without_eviction(|_| work())?;
     write_line(client, &reply)
 }
 
 fn stream(client: &mut Client, tap: TapStream) -> io::Result<()> {
     let mut reported = 0;
     let mut lines = Vec::new();
-    while !client.has_left() {
+    while !client.has_disconnected() {
         let first = tap.frames.recv_timeout(TAP_CHECK);
         let ended = first == Err(RecvTimeoutError::Disconnected);
         for frame in first.into_iter().chain(tap.frames.try_iter()).take(TAP_BATCH) {
