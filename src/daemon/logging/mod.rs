@@ -3,6 +3,7 @@
 //! An event passes the level filter and the rate limit, is formatted on its own thread, and joins
 //! a bounded queue. One thread writes that queue out, and reports what was lost or suppressed.
 
+mod moved_targets;
 mod queue;
 mod rate_limit;
 #[cfg(test)]
@@ -29,18 +30,18 @@ use queue::Queue;
 use rate_limit::RateLimit;
 use writer::Writer;
 
-/// Runs `work` with the process's logger installed, and lets the last lines out afterwards.
+/// Runs `work` with the process's logger installed, and flushes the log afterwards.
 pub fn with_logging(
     options: &LogOptions,
     work: impl FnOnce(&Logging) -> Result<(), String>,
 ) -> Result<(), String> {
-    /// Nobody may be reading them.
-    const LAST_LINES: Duration = Duration::from_millis(400);
+    /// Short, since standard error may have no reader.
+    const FLUSH_TIMEOUT: Duration = Duration::from_millis(400);
 
     let logging = init(&options.level, options.format == LogFormat::Json)
         .map_err(|error| format!("cannot log: {error}"))?;
     let outcome = work(&logging);
-    logging.flush(LAST_LINES);
+    logging.flush(FLUSH_TIMEOUT);
     outcome
 }
 
@@ -98,7 +99,7 @@ impl Logging {
     /// `level` is a tracing filter that the config has validated. `RUST_LOG` still wins.
     pub fn reconfigure(&self, level: &str, json: bool) {
         self.json.store(json, Relaxed);
-        let level = self.forced_level.as_deref().unwrap_or(level);
+        let level = moved_targets::translate(self.forced_level.as_deref().unwrap_or(level));
         // A listener asks for its access log itself, so only a filter that names it silences it.
         match EnvFilter::try_new(format!("access=info,{level}")) {
             // This fails only once the subscriber is gone.

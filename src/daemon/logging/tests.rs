@@ -8,7 +8,7 @@ use tracing::{debug, info, warn};
 
 use super::*;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const TIMEOUT: Duration = Duration::from_secs(20);
 
 fn logging_to<T>(output: impl AsFd + Send + 'static, body: impl FnOnce(&Logging) -> T) -> T {
     let (logging, dispatch) = Logging::start(output, false).unwrap();
@@ -22,7 +22,7 @@ fn capture(body: impl FnOnce(&Logging)) -> String {
     let file = NamedTempFile::new().unwrap();
     logging_to(file.reopen().unwrap(), |logging| {
         body(logging);
-        logging.flush(PATIENCE);
+        logging.flush(TIMEOUT);
     });
     fs::read_to_string(file).unwrap()
 }
@@ -78,7 +78,7 @@ fn an_unread_output_loses_counted_lines_and_says_so_later() {
     for non_blocking in [false, true] {
         let (reader, output) = UnixStream::pair().unwrap();
         output.set_nonblocking(non_blocking).unwrap();
-        reader.set_read_timeout(Some(PATIENCE)).unwrap();
+        reader.set_read_timeout(Some(TIMEOUT)).unwrap();
         logging_to(output, |logging| {
             let filler = "x".repeat(10_000);
             (0..1500).for_each(|_| info!(filler, "flood"));
@@ -108,7 +108,7 @@ fn write_errors_are_counted_and_noticed_once_a_reader_is_back() {
     drop(first_reader);
     logging_to(output, |logging| {
         (0..5).for_each(|_| info!("unheard"));
-        logging.flush(PATIENCE);
+        logging.flush(TIMEOUT);
         assert_eq!(logging.lost(), 5);
 
         let mut lines = BufReader::new(open_reader()).lines().map(Result::unwrap);
@@ -116,4 +116,24 @@ fn write_errors_are_counted_and_noticed_once_a_reader_is_back() {
         assert_eq!(records(&lines.next().unwrap(), "heard").len(), 1);
         assert_eq!(records(&lines.next().unwrap(), "log lines were lost")[0]["lines"], 5);
     });
+}
+
+#[test]
+fn a_filter_that_names_a_module_as_it_was_called_still_applies() {
+    let passed = |filter| {
+        let text = capture(|logging| {
+            logging.reconfigure(filter, true);
+            info!(target: "pipewright::upstream::send::sender", "sender");
+            info!(target: "pipewright::upstream::send::distributor", "distributor");
+            info!(target: "pipewright::upstream::pool", "pool");
+        });
+        ["sender", "distributor", "pool"].map(|message| records(&text, message).len())
+    };
+    assert_eq!(passed("info,pipewright::upstream::dealer=off"), [0, 0, 1]);
+    assert_eq!(passed("error,pipewright::upstream::dealer"), [1, 1, 0]);
+    assert_eq!(
+        passed("pipewright::upstream::dealer::deal=info,pipewright::upstream::dealer=off"),
+        [0, 1, 0]
+    );
+    assert_eq!(passed("pipewright::upstream=off,pipewright::upstream::send=info"), [1, 1, 0]);
 }

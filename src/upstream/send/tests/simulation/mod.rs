@@ -1,6 +1,6 @@
 //! Random runs of senders, links and health on several workers, checked after every step.
 //!
-//! A failure prints its seed. `PIPEWRIGHT_SEED=N cargo test --lib simulation` runs that seed alone.
+//! A failure prints its seed. `PIPEWRIGHT_SEED=N cargo test --lib random_runs` runs that seed alone.
 
 mod config;
 mod oracle;
