@@ -9,7 +9,8 @@
 use std::any::{Any, TypeId};
 use std::cell::RefCell;
 
-/// The most that one thread caches. Past it, the largest free list loses buffers first.
+/// The most that one thread caches. Past it, the largest free list loses buffers first. Each list
+/// also has a share, so that closing many clients at once frees their memory instead of caching it.
 const LIMIT: usize = 12 << 20;
 /// A larger buffer is freed, because caching it would evict many others.
 const LARGEST: usize = 4 << 20;
@@ -18,6 +19,8 @@ const LARGEST: usize = 4 << 20;
 const SMALLEST_CLASS_LOG: u32 = 8;
 /// The last class is 2 MiB, which holds a frame of the default `max_frame`.
 const CLASSES: usize = 14;
+/// A class takes no more buffers once it holds this much.
+const CLASS_SHARE: usize = 256 << 10;
 
 thread_local! {
     static POOL: RefCell<Pool> = RefCell::default();
@@ -25,6 +28,9 @@ thread_local! {
 
 /// A value that is worth caching for the heap memory that it owns.
 pub trait Reusable: Default + 'static {
+    /// The most of the pool, in bytes, that values of this type may take.
+    const SHARE: usize = 8 << 20;
+
     /// Empties the value, and keeps its memory.
     fn reset(&mut self);
 
@@ -73,8 +79,10 @@ pub fn give_sized(mut buffer: Vec<u8>) {
     let Some(class) = class_of(buffer.capacity()) else { return };
     buffer.clear();
     with_pool(|pool| {
-        pool.sized[class].push(buffer, &mut pool.bytes);
-        pool.enforce_limit();
+        if pool.sized[class].bytes < CLASS_SHARE {
+            pool.sized[class].push(buffer, &mut pool.bytes);
+            pool.enforce_limit();
+        }
         Some(())
     });
 }
@@ -119,8 +127,11 @@ impl Pool {
 
     #[inline]
     fn give<T: Reusable>(&mut self, value: T) -> Option<()> {
-        list_of::<T>(&mut self.typed)?.push(value, &mut self.bytes);
-        self.enforce_limit();
+        let list = list_of::<T>(&mut self.typed)?;
+        if list.bytes + value.footprint() <= T::SHARE {
+            list.push(value, &mut self.bytes);
+            self.enforce_limit();
+        }
         Some(())
     }
 
@@ -228,8 +239,17 @@ mod tests {
     #[test]
     fn a_full_pool_makes_room_for_another_kind() {
         (0..100).for_each(|_| give(Vec::<u8>::with_capacity(SEGMENT)));
+        (0..100).for_each(|_| give(Vec::<u32>::with_capacity(SEGMENT / 4)));
         give(Vec::<Span>::with_capacity(SEGMENT / 8));
         assert_eq!(take::<Vec<Span>>().capacity(), SEGMENT / 8);
+    }
+
+    #[test]
+    fn one_kind_takes_only_its_share() {
+        (0..100).for_each(|_| give_sized(Vec::with_capacity(SEGMENT)));
+        assert!(cached() < 2 * CLASS_SHARE);
+        (0..100).for_each(|_| give(Vec::<u8>::with_capacity(SEGMENT)));
+        assert!(cached() < Vec::<u8>::SHARE + 2 * CLASS_SHARE);
     }
 
     #[test]

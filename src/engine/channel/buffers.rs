@@ -49,6 +49,8 @@ impl Outbox {
 
 /// Channels keep the box, so that an idle one pays for a pointer only.
 impl Reusable for Box<Outbox> {
+    const SHARE: usize = 4 << 20;
+
     #[inline]
     fn reset(&mut self) {
         self.bytes.clear();
