@@ -1,5 +1,5 @@
-//! For any framer with any options: the split changes neither frames nor faults, what is encoded
-//! is read back, and what an inherited framer passes on is cut into the same frames again.
+//! For any framer with any options: the split changes neither frames nor faults, what is encoded is
+//! read back, and what an inherited framer passes on decodes to the same frames again.
 #![no_main]
 
 mod reads;
@@ -88,7 +88,7 @@ impl Case<'_> {
     }
 }
 
-/// All that comes of a stream.
+/// The result of decoding a stream.
 #[derive(Debug, Default, PartialEq)]
 struct Outcome {
     payloads: Vec<Vec<u8>>,
@@ -99,9 +99,9 @@ struct Outcome {
 }
 
 impl Outcome {
-    /// Says whether the stream goes on.
-    fn record(&mut self, codec: &dyn Codec, cut: Result<Frames<'_>, Fault>) -> bool {
-        let frames = match cut {
+    /// Returns whether decoding continues.
+    fn record(&mut self, codec: &dyn Codec, decoded: Result<Frames<'_>, Fault>) -> bool {
+        let frames = match decoded {
             Ok(frames) => frames,
             Err(fault) => {
                 self.faults.push((self.payloads.len(), fault));
@@ -128,14 +128,14 @@ fn decode<'a>(codec: &dyn Codec, reads: impl Iterator<Item = &'a [u8]>, limit: u
     let (mut decoder, mut batch) = (Decoder::default(), Batch::new(limit));
     let mut outcome = Outcome::default();
     for mut read in reads {
-        while let Some(cut) = codec.cut(&mut decoder, &mut read, &mut batch) {
-            if !outcome.record(codec, cut) {
+        while let Some(decoded) = codec.decode(&mut decoder, &mut read, &mut batch) {
+            if !outcome.record(codec, decoded) {
                 return outcome;
             }
         }
     }
-    if let Some(cut) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
-        outcome.record(codec, cut);
+    if let Some(decoded) = codec.finish(&mut decoder, codec.rules().flush_partial, &mut batch) {
+        outcome.record(codec, decoded);
     }
     assert_eq!(decoder.held_bytes(), 0);
     outcome

@@ -15,12 +15,12 @@ use crate::daemon::admin::control::Client;
 use crate::daemon::admin::report::{ServerState, Status, UpstreamStatus};
 use crate::stats::{CloseReason, Counter};
 
-/// A rate needs two readings, and this is the wait for the second.
+/// The wait between the two readings that the first rates need.
 const FIRST_INTERVAL: Duration = Duration::from_millis(500);
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
-/// A refusal has a row of its own.
-const UNREMARKABLE_ENDS: [CloseReason; 6] = {
+/// Not listed as losses. `Refused` is here because refusals have their own rows.
+const NORMAL_CLOSE_REASONS: [CloseReason; 6] = {
     use CloseReason::*;
     [ClientClosed, ServerClosed, SessionTimeout, Finished, Shutdown, Refused]
 };
@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(Args { watch, remote }: &Args, source: &Source) -> Result<(), Failure> {
     let show = if remote.json { show_json } else { show_tables };
-    remote.talk(source, |daemon| show(daemon, *watch))
+    remote.with_daemon(source, |daemon| show(daemon, *watch))
 }
 
 fn show_json(daemon: &Client, watch: bool) -> Result<(), Failure> {
@@ -101,7 +101,7 @@ impl Readings<'_> {
         Ok(())
     }
 
-    /// A counter's growth a second. There is none for something new, or across a restart.
+    /// A counter's growth per second. Shows `-` for something new, or across a restart.
     fn rate<T>(
         &self,
         (before, now): (Option<&T>, &T),
@@ -140,7 +140,7 @@ impl Readings<'_> {
         Table::new(columns, rows)
     }
 
-    /// Only those that are dealt frames.
+    /// Lists only the upstreams that have received frames.
     fn upstreams(&self) -> Table<5> {
         let columns = [
             Left("UPSTREAM"),
@@ -197,7 +197,7 @@ impl Readings<'_> {
         Table::new(columns, rows)
     }
 
-    /// Everything that did not go as the client meant it to.
+    /// Refused and aborted connections, dropped frames and lost bytes.
     fn losses(&self) -> Table<4> {
         let mut rows = Vec::new();
         let mut add = |place: &str, what: &str, reason: &str, total: u64| {
@@ -212,7 +212,7 @@ impl Readings<'_> {
                 add(&place, "connections refused", reason, total);
             }
             for (reason, &total) in &listener.connections_closed {
-                if !UNREMARKABLE_ENDS.iter().any(|end| end.label() == reason) {
+                if !NORMAL_CLOSE_REASONS.iter().any(|end| end.label() == reason) {
                     add(&place, "connections cut", reason, total);
                 }
             }

@@ -1,4 +1,5 @@
-//! Reads and checks one `[upstream.NAME]`. What depends on its senders is checked with them.
+//! Reads and checks one `[upstream.NAME]`. Rules that involve a sending listener are checked with
+//! that listener's pipeline.
 
 use std::collections::HashSet;
 
@@ -89,8 +90,9 @@ fn check_transport(options: &UpstreamOptions, node: Node, report: &mut Report) {
         return table::refuse(node, "max_datagram", "UDP servers", report);
     }
     table::refuse(node, "send_proxy", "stream servers, and these are UDP", report);
-    let is_blind = options.health.as_ref().is_some_and(|h| h.send.is_none() || h.expect.is_none());
-    if is_blind && !report.doubts(node, "health") {
+    let lacks_probe =
+        options.health.as_ref().is_some_and(|h| h.send.is_none() || h.expect.is_none());
+    if lacks_probe && !report.doubts(node, "health") {
         let message = "UDP has no connect to test, so `health` needs both `send` and `expect`";
         report.error(node.span_of("health"), message);
     }

@@ -18,7 +18,8 @@ pub trait Codec: Encoder {
 
     fn rules(&self) -> &Rules;
 
-    /// Encodes payloads until one is unfit or `out` holds `enough` bytes, and says how many went in.
+    /// Encodes payloads until one fails or `out` has `enough` bytes. Returns how many were encoded,
+    /// and the error if one failed.
     fn encode_some(
         &self,
         frames: Frames<'_>,
@@ -26,16 +27,17 @@ pub trait Codec: Encoder {
         enough: usize,
     ) -> (usize, Option<EncodeError>);
 
-    /// Takes the next frames or the next fault off the front of `input`. `None` means that all of
-    /// `input` is used up.
-    fn cut<'a, 'input: 'a>(
+    /// Decodes the next frames or the next fault from the front of `input`. `None` means that all
+    /// of `input` is consumed.
+    fn decode<'a, 'input: 'a>(
         &self,
         decoder: &mut Decoder,
         input: &mut &'input [u8],
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>>;
 
-    /// Ends the input. An unfinished frame is passed on, bare, if `flush` is set.
+    /// Ends the input. If `flush` is set, an unfinished frame is returned as a payload without
+    /// framing.
     fn finish<'a>(
         &self,
         decoder: &mut Decoder,
@@ -93,8 +95,8 @@ impl<F: Framing> Codec for Configured<F> {
         enough: usize,
     ) -> (usize, Option<EncodeError>) {
         for (index, payload) in frames.payloads().enumerate() {
-            if let Err(unfit) = self.encode(payload, out) {
-                return (index, Some(unfit));
+            if let Err(error) = self.encode(payload, out) {
+                return (index, Some(error));
             }
             if out.len() >= enough {
                 return (index + 1, None);
@@ -103,13 +105,13 @@ impl<F: Framing> Codec for Configured<F> {
         (frames.len(), None)
     }
 
-    fn cut<'a, 'input: 'a>(
+    fn decode<'a, 'input: 'a>(
         &self,
         decoder: &mut Decoder,
         input: &mut &'input [u8],
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>> {
-        decoder.cut(&self.framing, &self.rules, input, batch)
+        decoder.decode(&self.framing, &self.rules, input, batch)
     }
 
     fn finish<'a>(

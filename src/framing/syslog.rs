@@ -10,12 +10,13 @@ use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
 use crate::engine::EncodeError;
 use crate::values::choice;
 
-/// Any count of so many digits fits 64 bits.
-const MOST_DIGITS: usize = 19;
+/// Any count with this many digits fits in 64 bits.
+const MAX_DIGITS: usize = 19;
 const LINES: Lines = Lines(Ending::Lf);
 
 framer_options! {
-    /// Cuts syslog messages as in RFC 6587. Each may be octet-counted or end in a newline.
+    /// Splits the stream into syslog messages as in RFC 6587. Each may be octet-counted or end in a
+    /// newline.
     pub struct Syslog {
         /// The framing that is written: `octet_count` or `line`.
         #[serde(default)]
@@ -47,7 +48,7 @@ fn octet_count(seen: Seen<'_>) -> Option<Scan> {
     let (mut digits, mut payload) = (0, 0);
     loop {
         return Some(match seen.get(digits) {
-            Some(digit @ b'0'..=b'9') if digits < MOST_DIGITS => {
+            Some(digit @ b'0'..=b'9') if digits < MAX_DIGITS => {
                 payload = payload * 10 + u64::from(digit - b'0');
                 digits += 1;
                 continue;

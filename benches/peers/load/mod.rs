@@ -1,4 +1,4 @@
-//! The load: clients and backends on one thread, checking every byte that they receive.
+//! The load generator: clients and backends on one thread, checking every byte that they receive.
 
 mod backends;
 mod churn;
@@ -19,7 +19,7 @@ use mio::{Events, Interest, Poll, Registry, Token};
 use crate::Result;
 use crate::scenario::{Addresses, Job, route_name};
 
-/// How long a server has to finish what is in flight. Past it, something was lost.
+/// How long a server has to finish what is in flight. After that, the data counts as lost.
 const GRACE: Duration = Duration::from_secs(20);
 
 pub trait Load {
@@ -47,9 +47,9 @@ pub fn prepare(job: Job, addresses: &Addresses) -> Result<Box<dyn Load>> {
         Job::Routes { routes } => {
             Box::new(churn::Churn::new(addresses, message::client_hello(&route_name(routes)))?)
         }
-        Job::Bulk => Box::new(streams::Streams::new(addresses, patterns::Noise::new())?),
-        Job::Frames(dealing) => {
-            Box::new(streams::Streams::new(addresses, patterns::Frames::new(dealing))?)
+        Job::Bulk => Box::new(streams::Streams::new(addresses, patterns::RandomBytes::new())?),
+        Job::Frames(frames) => {
+            Box::new(streams::Streams::new(addresses, patterns::Frames::new(frames))?)
         }
         Job::Udp => Box::new(datagrams::Datagrams::new(addresses)?),
     })

@@ -19,7 +19,7 @@ use crate::values::{Cidr, List, non_empty};
 pub const KIND: Kind = Kind::with_reader::<IpFilter>(
     "ip_filter",
     r#"[{ type = "ip_filter", allow = ["10.0.0.0/8", "::1"], deny = "10.9.0.0/16" }, "echo"]"#,
-    |node, reader| reader.consistent(node, IpFilter::validate),
+    |node, reader| reader.validated(node, IpFilter::validate),
 )
 .places(&[Place::Listener, Place::Accept]);
 
@@ -29,10 +29,11 @@ pub const KIND: Kind = Kind::with_reader::<IpFilter>(
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct IpFilter {
-    /// Admits these clients and no others, so none of a Unix socket.
+    /// Admits only these clients. Clients of a Unix socket are then refused, since they have no IP
+    /// address.
     #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
     pub allow: Option<List<Cidr>>,
-    /// Refuses these clients, even if `allow` has them.
+    /// Refuses these clients, even if they match `allow`.
     pub deny: Option<List<Cidr>>,
 }
 
@@ -46,7 +47,7 @@ impl IpFilter {
 }
 
 impl Spec for IpFilter {
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         let allow = self.allow.as_deref().map(Networks::of);
         let deny = Networks::of(self.deny.as_deref().unwrap_or_default());
         guard(KIND.name, Arc::new(Rules { allow, deny }))

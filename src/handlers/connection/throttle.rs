@@ -15,7 +15,7 @@ use crate::values::{GIB, Size, size_within};
 pub const KIND: Kind = Kind::with_reader::<Throttle>(
     "throttle",
     r#"[{ type = "throttle", read = "64KiB", write = "1MiB" }, "echo"]"#,
-    |node, reader| reader.consistent(node, Throttle::validate),
+    |node, reader| reader.validated(node, Throttle::validate),
 )
 .places(&[Place::Listener, Place::Upstream]);
 
@@ -23,8 +23,8 @@ const MAX_RATE: usize = GIB.saturating_mul(1024);
 
 /// Slows each connection to a number of bytes a second.
 ///
-/// It limits the bytes at the socket, framing included, wherever it stands in the pipeline. A burst
-/// is at most a tenth of a second's worth. It works on streams only.
+/// It limits the bytes at the socket, framing included, whatever its position in the pipeline. A
+/// burst is at most a tenth of a second's worth. It works on streams only.
 #[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Throttle {
@@ -47,7 +47,7 @@ impl Spec for Throttle {
         flow.require_stream(entry, report);
     }
 
-    fn prepare(self: Arc<Self>, _site: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })

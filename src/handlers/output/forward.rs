@@ -29,10 +29,11 @@ pub const KIND: Kind = Kind::with_reader::<Forward>(
 #[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Forward {
-    /// An address if it holds a `:`, and otherwise the name of an upstream.
+    /// An address if it contains a `:`, and otherwise the name of an upstream.
     pub to: Target,
-    /// With `connection`, each client gets a connection of its own, and the replies. With `frame`,
-    /// whole frames are dealt over standing connections, and replies are dropped.
+    /// With `connection`, each client gets its own server connection, and receives the replies.
+    /// With `frame`, whole frames are balanced over persistent connections, and replies are
+    /// dropped.
     #[serde(default)]
     pub per: Per,
 }
@@ -42,12 +43,12 @@ impl Spec for Forward {
         delivery::check(&self.to, self.per, flow, entry, report);
     }
 
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        let upstream = UpstreamRef::new(build, &self.to);
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        let upstream = UpstreamRef::new(context, &self.to);
         match self.per {
-            _ if build.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, true),
+            _ if context.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, true),
             Per::Connection => relay::prepare(KIND.name, upstream),
-            Per::Frame => frame_forward::prepare(KIND.name, upstream, build.transport),
+            Per::Frame => frame_forward::prepare(KIND.name, upstream, context.transport),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Gathers a TLS ClientHello from its records, looking at each byte once.
+//! Reassembles a TLS ClientHello from its records, looking at each byte once.
 
 use std::collections::BTreeSet;
 
@@ -18,8 +18,8 @@ const HANDSHAKE_HEADER: usize = 4;
 const LONGEST_HELLO: usize = 2 + 32 + (1 + 32) + (2 + 65_534) + (1 + 255) + (2 + 65_535);
 
 pub enum Hello {
-    Unfinished(Gatherer),
-    /// The stream does not start with a well-formed one.
+    Unfinished(Reassembler),
+    /// The stream does not start with a well-formed ClientHello.
     Absent,
     Read(Offer),
 }
@@ -32,7 +32,7 @@ pub struct Offer {
 }
 
 #[derive(Default)]
-pub struct Gatherer {
+pub struct Reassembler {
     /// How much of the input has been looked at.
     position: usize,
     left_in_record: usize,
@@ -41,15 +41,15 @@ pub struct Gatherer {
 
 impl Default for Hello {
     fn default() -> Self {
-        Self::Unfinished(Gatherer::default())
+        Self::Unfinished(Reassembler::default())
     }
 }
 
 impl Hello {
     /// `input` is the stream from its start, and only ever grows.
     pub fn advance(&mut self, input: &[u8]) {
-        if let Self::Unfinished(gatherer) = self
-            && let Some(outcome) = gatherer.advance(input)
+        if let Self::Unfinished(reassembler) = self
+            && let Some(outcome) = reassembler.advance(input)
         {
             *self = outcome;
         }
@@ -57,14 +57,14 @@ impl Hello {
 
     pub fn held(&self) -> usize {
         match self {
-            Self::Unfinished(gatherer) => gatherer.handshake.capacity(),
+            Self::Unfinished(reassembler) => reassembler.handshake.capacity(),
             _ => 0,
         }
     }
 }
 
-impl Gatherer {
-    /// `None` asks for more input.
+impl Reassembler {
+    /// `None` means that more input is needed.
     fn advance(&mut self, input: &[u8]) -> Option<Hello> {
         loop {
             let rest = input.get(self.position..).filter(|rest| !rest.is_empty())?;
@@ -105,7 +105,8 @@ impl Gatherer {
 }
 
 impl Offer {
-    /// Only two extensions are looked into, so that no other can spoil a match.
+    /// Parses only the SNI and ALPN extensions, so that a malformed other one cannot prevent a
+    /// match.
     fn parse(body: &[u8]) -> Option<Self> {
         let mut rest = parse_tls_handshake_client_hello(body).ok()?.1.ext.unwrap_or_default();
         let (mut names, mut protocols) = (None, None);
@@ -120,7 +121,8 @@ impl Offer {
                 TlsExtensionType::ApplicationLayerProtocolNegotiation => protocols.replace(content),
                 _ => None,
             };
-            // A repeat is forbidden, and the server might go by the other one.
+            // TLS forbids a repeated extension, and the server might use a different copy than the
+            // route did.
             if earlier.is_some() {
                 return None;
             }

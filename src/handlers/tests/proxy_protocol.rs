@@ -30,7 +30,7 @@ fn a_changed_address_or_tlv_fails_the_checksum() {
     assert_eq!(Header::parse(&short), Header::Invalid);
 }
 
-/// Each with the peer and the local address that hold after it.
+/// Each with the peer and the local address that result from it.
 fn valid_headers() -> Vec<(Vec<u8>, &'static str)> {
     let (kept, ipv4) = ("10.0.0.1:40000 192.0.2.2:80", "203.0.113.9:5 198.51.100.1:443");
     let tlvs = [&IPV4_ENDS[..], &[4, 8, 0], &[0; 2048]].concat();
@@ -57,8 +57,8 @@ fn valid_headers() -> Vec<(Vec<u8>, &'static str)> {
 #[test]
 fn every_start_of_a_header_is_unfinished() {
     for (header, _) in valid_headers() {
-        for cut in 0..header.len() {
-            let start = &header[..cut];
+        for split in 0..header.len() {
+            let start = &header[..split];
             assert_eq!(Header::parse(start), Header::Unfinished, "{}", start.escape_ascii());
         }
     }
@@ -141,11 +141,11 @@ fn a_trickle_does_not_put_off_the_timeout() {
 }
 
 #[test]
-fn a_torn_header_is_refused_but_a_check_of_the_port_is_not() {
-    let [mut torn, mut check] = [(); 2].map(|()| behind_proxy(PROXY).0);
-    torn.feed(b"PROXY TCP4 1");
-    torn.end_input();
-    assert_refused(&torn, Refusal::BadHeader);
+fn a_truncated_header_is_refused_but_a_check_of_the_port_is_not() {
+    let [mut truncated, mut check] = [(); 2].map(|()| behind_proxy(PROXY).0);
+    truncated.feed(b"PROXY TCP4 1");
+    truncated.end_input();
+    assert_refused(&truncated, Refusal::BadHeader);
     check.end_input();
     assert_eq!(check.close_reason(), Some(CloseReason::ClientClosed));
 }

@@ -49,10 +49,10 @@ fn a_failed_reload_changes_nothing_and_says_why() {
         (format!("[admin]\nmetrics = '{}'\n", taken.address()), 1, "the metrics endpoint cannot"),
     ] {
         daemon.write_config(&(valid.clone() + &addition));
-        let ran = run(&daemon, &["reload"]);
-        assert!(ran.code == code && ran.err.contains(reason), "{ran:?}");
-        let verdict = run(&daemon, &["reload", "--json"]).json();
-        assert!(verdict["ok"] == false && verdict["error"].as_str().unwrap().contains(reason));
+        let output = run(&daemon, &["reload"]);
+        assert!(output.code == code && output.err.contains(reason), "{output:?}");
+        let result = run(&daemon, &["reload", "--json"]).json();
+        assert!(result["ok"] == false && result["error"].as_str().unwrap().contains(reason));
 
         expect_mark(&daemon.connect("a"), "1");
         assert_eq!(try_connect(&free.address()).unwrap_err().kind(), ErrorKind::ConnectionRefused);
@@ -70,7 +70,7 @@ fn a_failed_reload_changes_nothing_and_says_why() {
 }
 
 #[test]
-fn an_empty_or_missing_file_is_no_config() {
+fn an_empty_or_missing_file_fails_the_reload() {
     let daemon = Daemon::start(ECHO);
     fs::write(daemon.config_path(), "").unwrap();
     assert!(matches!(daemon.control().reload(), Err(Error::BadConfig(_))));
@@ -258,7 +258,7 @@ fn a_reload_costs_time_linear_in_the_number_of_listeners() {
     assert!(many < 25 * few);
 }
 
-/// Of the threads that still run, which are all but those of control clients.
+/// Sums the threads that are still running, which leaves out only those of control clients.
 fn cpu_nanoseconds(daemon: &Daemon) -> u64 {
     let threads = fs::read_dir(daemon.proc("task")).unwrap().flatten();
     let stats = threads.filter_map(|task| fs::read_to_string(task.path().join("schedstat")).ok());

@@ -50,7 +50,7 @@ fn through(socket: &str) -> (Daemon, [Stream; 2]) {
 }
 
 /// Sends from both ends, with nobody reading, until the daemon is stalled both ways.
-fn jam(daemon: &Daemon, ends: &[Stream; 2]) {
+fn stall_both_ways(daemon: &Daemon, ends: &[Stream; 2]) {
     wait_until("both sides to stall", || {
         for end in ends {
             end.set_write_timeout(Some(Duration::from_millis(50))).unwrap();
@@ -79,9 +79,9 @@ fn keepalive_applies_on_both_sides() {
 #[test]
 fn buffer_sizes_apply_on_both_sides() {
     let (daemon, ends) = through("recv_buffer = '8KiB', send_buffer = '8KiB'");
-    jam(&daemon, &ends);
+    stall_both_ways(&daemon, &ends);
     for KernelView { unsent, unread, .. } in ends.iter().map(kernel_view) {
-        // The kernel doubles each, and lets a sender go a segment past it.
+        // The kernel doubles each size, and lets a sender exceed it by one segment.
         assert!((1..=16 * KIB).contains(&unread), "{unread} unread");
         assert!((1..=80 * KIB).contains(&unsent), "{unsent} unsent");
     }
@@ -91,7 +91,7 @@ fn buffer_sizes_apply_on_both_sides() {
 #[test]
 fn high_water_is_what_the_daemon_queues_for_each_side() {
     let (daemon, ends) = through("high_water = '2MiB'");
-    jam(&daemon, &ends);
+    stall_both_ways(&daemon, &ends);
     let open = &daemon.connections()[0];
     for queued in [open.bytes_queued_to_client, open.bytes_queued_to_server] {
         assert!((1 << 20..3 << 20).contains(&queued), "{queued} queued");
@@ -107,7 +107,8 @@ fn a_buffer_that_the_kernel_clamps_is_warned_about() {
     }
 }
 
-/// Only a socket that the test holds too shows this option. Accepted ones inherit it.
+/// The option can be read only through a socket that the test shares with the daemon. Accepted
+/// sockets inherit it.
 #[test]
 fn nodelay_is_on_unless_turned_off() {
     for (socket, expected) in [("", true), ("socket = { nodelay = false }", false)] {

@@ -1,11 +1,11 @@
-//! Streams with a connection each: how they end, how they are held back, and what they cost.
+//! Per-connection forwarding of streams: closing, backpressure and memory use.
 
 mod bad_frames;
 mod buffer_limit;
-mod dialling;
+mod connecting;
 mod ends;
+mod fixture;
 mod flow;
 mod handlers;
 mod resets;
-mod rig;
 mod urgent;
