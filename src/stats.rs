@@ -78,6 +78,8 @@ counters! {
     Shutdown = "shutdown",
     /// The socket's receive buffer overflowed.
     Kernel = "kernel",
+    /// Its connection ended before the server had acknowledged it.
+    Unacknowledged = "unacknowledged",
 }
 
 counters! {
@@ -110,6 +112,7 @@ counters! {
     Refused = "refused",
     ConnectFailed = "connect_failed",
     ServerDown = "server_down",
+    AckTimeout = "ack_timeout",
     Killed = "killed",
     BufferLimit = "buffer_limit",
     /// The daemon no longer needs the channel.

@@ -16,6 +16,7 @@ use pipewright::engine::{
 };
 use pipewright::handlers::{BuildContext, ReloadState, Target, Transport, prepare_listener};
 use pipewright::stats::Stat;
+use pipewright::upstream::send::ACK_INTERVAL;
 use pipewright::upstream::{Network, Pool};
 
 thread_local! {
@@ -128,13 +129,18 @@ impl Fixture {
     }
 
     #[track_caller]
-    fn assert_no_allocations_once_warm(&mut self, mut round: impl FnMut(&mut Self)) {
+    fn assert_no_allocations_once_warm(&mut self, round: impl FnMut(&mut Self)) {
+        assert_eq!(self.allocations_in_500_warm_rounds(round), 0);
+    }
+
+    #[track_caller]
+    fn allocations_in_500_warm_rounds(&mut self, mut round: impl FnMut(&mut Self)) -> usize {
         let cold = ALLOCATIONS.get();
         (0..50).for_each(|_| round(self));
         let warm = ALLOCATIONS.get();
         (0..500).for_each(|_| round(self));
         assert!(warm > cold, "the first messages fill the pools, which must show in the count");
-        assert_eq!(ALLOCATIONS.get() - warm, 0);
+        ALLOCATIONS.get() - warm
     }
 }
 
@@ -174,8 +180,12 @@ fn a_forwarded_message_and_its_reply_allocate_nothing() {
 #[test]
 fn a_frame_forwarded_per_frame_allocates_nothing() {
     let mut fixture = Fixture::new(&format!("'line', {FORWARD_PER_FRAME}"));
-    let (client, server) = (fixture.connect(), fixture.accept());
-    fixture.assert_no_allocations_once_warm(|fixture| fixture.pass(&client, LINES, &server, LINES));
+    let (client, server, start) = (fixture.connect(), fixture.accept(), Instant::now());
+    let allocations = fixture
+        .allocations_in_500_warm_rounds(|fixture| fixture.pass(&client, LINES, &server, LINES));
+    // Each check for acknowledgements sets a timer, and the list of unacknowledged frames may double.
+    let checks = start.elapsed().div_duration_f64(ACK_INTERVAL) as usize;
+    assert!(allocations <= 5 + checks, "{allocations}");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use crate::engine::{
     Budget, Channel, ChannelId, CloseMode, EventLoop, EventLoopGroup, Role, release_free_memory,
 };
 use crate::stats::CloseReason;
+use crate::upstream::send;
 
 /// How long to wait, with reads paused, for queued output to drain.
 const GRACE_PERIOD: Duration = Duration::from_millis(100);
@@ -22,7 +23,13 @@ pub fn run(pressure: &Receiver<()>, workers: &EventLoopGroup, budget: &Budget) {
         let before = budget.used();
         thread::sleep(GRACE_PERIOD);
         if budget.used() > budget.limit() && budget.used() >= before {
-            close_largest(workers, budget);
+            // Mirrors give up their memory first, since the main path must never suffer for them.
+            workers.ask(send::drop_copies, LOOP_TIMEOUT);
+            // A loop publishes what it has freed at the end of its turn.
+            workers.ask(|_| (), LOOP_TIMEOUT);
+            if budget.used() > budget.limit() {
+                close_largest(workers, budget);
+            }
             // Wait for the closes, then trim the heaps. Each loop has its own, which would keep the
             // freed memory while another loop's grows.
             workers.ask(|_| (), LOOP_TIMEOUT);

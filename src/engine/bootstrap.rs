@@ -5,13 +5,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use super::channel::addresses::Addresses;
 use super::channel::flow::Pause;
 use super::channel::group::{Membership, Profile};
 use super::channel::state::{CloseMode, Flags, Lifecycle, Phase};
-use super::channel::{Channel, ChannelId, Role, deadline};
+use super::channel::{Channel, ChannelId, Role, acknowledgement, deadline};
 use super::event_loop::EventLoop;
 use super::loop_core::LoopCore;
 use super::transport::{self, LocalPort, Stream, Transport};
@@ -77,6 +78,11 @@ impl Bootstrap {
         Self { options, ..self }
     }
 
+    /// See [`Profile::to_shared`].
+    pub fn to_shared(&self) -> Self {
+        Self { profile: self.profile.to_shared(), ..*self }
+    }
+
     pub fn connect_timeout(self, timeout: Option<Duration>) -> Self {
         Self { timeout, ..self }
     }
@@ -114,6 +120,7 @@ impl Bootstrap {
         if let (Remote::Tcp(_), Some(idle)) = (remote, self.options.keepalive) {
             enable_keepalive_later(event_loop, id, idle);
         }
+        acknowledgement::enforce_timeout(event_loop, id);
         let (channel, core) = (&mut event_loop.channels[id], &mut event_loop.core);
         channel.extras().promises.connect = Some(Box::new(callback));
         match (remote, self.timeout) {
@@ -131,9 +138,15 @@ impl Bootstrap {
             if kind == Type::STREAM && address.domain() != Domain::UNIX {
                 StreamOptions { keepalive: None, ..self.options }.apply_tcp(&socket)?;
             }
+            if kind == Type::DGRAM {
+                report_all_icmp_errors(&socket, address)?;
+            }
             match socket.connect(address) {
+                Err(error) if error.raw_os_error() == Some(libc::EADDRNOTAVAIL) => {
+                    Err(explain_missing_address(address, error))
+                }
                 Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-                _ => Ok(socket),
+                _ => refuse_self_connect(socket, address),
             }
         };
         Ok(match remote {
@@ -154,6 +167,41 @@ impl Bootstrap {
                 Transport::Stream(Stream::Local(socket, reset))
             }
         })
+    }
+}
+
+/// By default a UDP socket hears of a closed port, but not of an unreachable host.
+fn report_all_icmp_errors(socket: &Socket, remote: &SockAddr) -> io::Result<()> {
+    if remote.is_ipv6() {
+        setsockopt(socket, sockopt::Ipv6RecvErr, &true)?;
+    }
+    // An IPv6 socket needs this too, for a mapped address.
+    Ok(setsockopt(socket, sockopt::Ipv4RecvErr, &true)?)
+}
+
+/// The kernel gives one error both when the ports have run out and when this host has no address of
+/// the remote's family. A UDP connect sends nothing, and fails only in the second case.
+fn explain_missing_address(remote: &SockAddr, error: io::Error) -> io::Error {
+    match Socket::new(remote.domain(), Type::DGRAM, None).and_then(|socket| socket.connect(remote))
+    {
+        Err(other) if other.raw_os_error() == Some(libc::EADDRNOTAVAIL) => error,
+        _ => io::Error::new(io::ErrorKind::QuotaExceeded, "no local port is free"),
+    }
+}
+
+/// If nothing listens on a local port, the kernel may pick that very port as the source. The socket
+/// would then be connected to itself, and would keep the real server from binding.
+fn refuse_self_connect(socket: Socket, remote: &SockAddr) -> io::Result<Socket> {
+    let ends =
+        |address: &SockAddr| address.as_socket().map(|at| (at.ip().to_canonical(), at.port()));
+    let Some((ip, port)) = ends(remote) else { return Ok(socket) };
+    match ends(&socket.local_addr()?) {
+        Some(local) if local.1 == port && (local.0 == ip || ip.is_unspecified()) => {
+            // A reset leaves no TIME_WAIT on the server's port.
+            socket.set_linger(Some(Duration::ZERO))?;
+            Err(io::Error::from_raw_os_error(libc::ECONNREFUSED))
+        }
+        _ => Ok(socket),
     }
 }
 

@@ -25,6 +25,7 @@ mod transport;
 
 pub use bootstrap::{Bootstrap, Remote, StreamOptions};
 pub use budget::Budget;
+pub use channel::acknowledgement::{AckState, AckWatch};
 pub use channel::addresses::{Addresses, Peer};
 pub use channel::attributes::Attributes;
 pub use channel::flow::Pause;

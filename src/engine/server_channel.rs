@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::channel::addresses::Peer;
 use super::channel::flow::Pause;
 use super::channel::state::{CloseMode, Flags};
-use super::channel::{Channel, ChannelId, Role};
+use super::channel::{Channel, ChannelId, Role, acknowledgement};
 use super::event_loop::EventLoop;
 use super::group::LoopHandle;
 use super::pipeline::{Initializer, Pipeline, dispatch};
@@ -112,6 +112,7 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
     match transport::register(event_loop, channel) {
         Ok(id) => {
             event_loop.channels[id].counters().add(Stat::Opened, 1);
+            acknowledgement::enforce_timeout(event_loop, id);
             let pipeline = Pipeline::from_initializer(initializer);
             drop(reserved_fd);
             dispatch::start(event_loop, id, pipeline);

@@ -2,6 +2,7 @@
 
 use super::hashing::{HashNode, SLOTS, Slot, slot_owner};
 use super::options::Balance;
+use super::schedule::Schedule;
 
 /// A server that may be chosen.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,13 +35,12 @@ pub struct Balancer {
     balance: Balance,
     /// In the order of their indexes.
     candidates: Vec<Candidate>,
-    /// One round of weighted round robin. Hashing needs none.
-    schedule: Vec<usize>,
+    schedule: Schedule,
 }
 
 impl Balancer {
     pub fn new(balance: Balance, candidates: Vec<Candidate>) -> Self {
-        let schedule = if balance == Balance::Hash { Vec::new() } else { schedule(&candidates) };
+        let schedule = Schedule::new(candidates.iter().map(|it| (it.index, it.weight)));
         Self { balance, candidates, schedule }
     }
 
@@ -88,7 +88,7 @@ impl Balancer {
     /// The server whose turn it is.
     #[inline(always)]
     pub fn current(&self, cursor: &Cursor) -> Option<usize> {
-        self.schedule.get(cursor.turn).copied()
+        self.schedule.get(cursor.turn)
     }
 
     #[inline(always)]
@@ -107,7 +107,8 @@ impl Balancer {
         let (round, start) = (self.schedule.len(), cursor.turn);
         (round > 0 && round == self.candidates.len()).then(|| {
             cursor.turn = (start + count) % round;
-            (0..round.min(count)).map(move |first| (self.schedule[(start + first) % round], first))
+            (0..round.min(count))
+                .map(move |first| (self.candidates[(start + first) % round].index, first))
         })
     }
 
@@ -173,23 +174,6 @@ impl Balancer {
     }
 }
 
-/// The shortest round in which the candidates' turns are in proportion to their weights, and evenly spread.
-fn schedule(candidates: &[Candidate]) -> Vec<usize> {
-    let divisor = candidates.iter().fold(0, |divisor, candidate| gcd(divisor, candidate.weight));
-    // Turn k of w falls at (2k + 1) / 2w of the round.
-    let turns_of = |candidate: &Candidate| {
-        let (index, weight) = (candidate.index, u64::from(candidate.weight / divisor));
-        (0..weight).map(move |k| (((2 * k + 1) << 32) / weight, index))
-    };
-    let mut turns: Vec<(u64, usize)> = candidates.iter().flat_map(turns_of).collect();
-    turns.sort_unstable();
-    turns.into_iter().map(|(_, index)| index).collect()
-}
-
-fn gcd(left: u32, right: u32) -> u32 {
-    if right == 0 { left } else { gcd(right, left % right) }
-}
-
 #[cfg(test)]
 mod tests {
     use super::Readiness::{Busy, Ready, Skip};
@@ -208,15 +192,6 @@ mod tests {
         let mut cursor = balancer.cursor_after(&Cursor::default());
         let pick = |slot| balancer.pick(&mut cursor, || slot, |at| states[at].0, |at| states[at].1);
         (0..30).map(pick).collect()
-    }
-
-    #[test]
-    fn heavy_servers_do_not_take_their_turns_in_a_row() {
-        assert_eq!(balancer(Balance::RoundRobin, &[4, 2, 1]).schedule, [0, 1, 0, 2, 0, 1, 0]);
-        assert_eq!(
-            balancer(Balance::RoundRobin, &[1000, 500, 250]).schedule,
-            [0, 1, 0, 2, 0, 1, 0]
-        );
     }
 
     #[test]

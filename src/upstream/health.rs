@@ -19,6 +19,11 @@ pub enum Transition {
     Down,
 }
 
+/// While one of these exists, no check or connect brings its server back.
+pub struct HoldDown {
+    _count: Arc<()>,
+}
+
 /// Methods that take `checks` are given the upstream's `health`, if it has one.
 #[derive(Default)]
 pub struct Health {
@@ -29,6 +34,9 @@ pub struct Health {
     /// Checks in a row that disagree with the state.
     contrary_checks: AtomicU32,
     last_error: ArcSwapOption<String>,
+    outages: AtomicU32,
+    /// Shared with each [`HoldDown`].
+    holds: Arc<()>,
 }
 
 impl Health {
@@ -38,6 +46,25 @@ impl Health {
 
     pub fn last_error(&self) -> Option<String> {
         self.last_error.load().as_deref().cloned()
+    }
+
+    /// How often it has gone down.
+    pub(super) fn outages(&self) -> u32 {
+        self.outages.load(Relaxed)
+    }
+
+    pub(super) fn hold_down(&self) -> HoldDown {
+        HoldDown { _count: self.holds.clone() }
+    }
+
+    pub(super) fn is_held_down(&self) -> bool {
+        Arc::strong_count(&self.holds) > 1
+    }
+
+    /// An open connection has shown that the server is failing, which needs no confirmation.
+    pub(super) fn eject(&self, error: &io::Error) -> Option<Transition> {
+        self.last_error.store(Some(Arc::new(error.to_string())));
+        self.set(Transition::Down)
     }
 
     /// The server has accepted a connection, or replied to a datagram.
@@ -101,8 +128,12 @@ impl Health {
 
     fn set(&self, transition: Transition) -> Option<Transition> {
         let is_down = transition == Transition::Down;
+        if !is_down && self.is_held_down() {
+            return None;
+        }
         (self.is_down.swap(is_down, Relaxed) != is_down).then(|| {
             self.contrary_checks.store(0, Relaxed);
+            self.outages.fetch_add(is_down.into(), Relaxed);
             transition
         })
     }
@@ -148,6 +179,17 @@ mod tests {
         let (health, checks) = (Health::default(), HealthOptions { fall: 1, ..Default::default() });
         assert_eq!(health.connect_failed(&refused(), Some(&checks)), Some(Down));
         assert_eq!((health.answered(Some(&checks)), health.is_up()), (None, false));
+    }
+
+    #[test]
+    fn nothing_brings_back_a_server_that_is_held_down() {
+        let health = Health::default();
+        let hold = health.hold_down();
+        assert_eq!(health.eject(&refused()), Some(Down));
+        assert_eq!([health.answered(None), health.readmit()], [None; 2]);
+        assert_eq!([check(&health, true), check(&health, true)], [None; 2]);
+        drop(hold);
+        assert_eq!((check(&health, true), health.outages()), (Some(Up), 1));
     }
 
     #[test]

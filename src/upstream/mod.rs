@@ -2,6 +2,7 @@
 
 mod balancer;
 mod connect;
+mod disconnect;
 mod dry_run;
 mod frame_encoder;
 mod gauge;
@@ -13,6 +14,7 @@ mod network;
 mod options;
 mod pool;
 mod probe;
+mod schedule;
 pub mod send;
 mod server;
 mod server_list;

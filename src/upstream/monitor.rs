@@ -48,6 +48,18 @@ pub fn report_failure(
     }
 }
 
+/// An open connection has shown that the server is failing.
+pub fn eject(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    server: &Arc<Server>,
+    error: &io::Error,
+) {
+    if pool.eject(server, error) == Some(Transition::Down) {
+        retry_later(event_loop, pool, server, &pool.server_list().options, FIRST_BACKOFF);
+    }
+}
+
 /// Runs `task` periodically for as long as `options` are in force.
 fn repeat(
     event_loop: &mut EventLoop,
@@ -56,10 +68,11 @@ fn repeat(
     interval: Repeat,
     task: fn(&mut EventLoop, &Arc<Pool>),
 ) {
-    // Weak, so that a removed pool is monitored exactly as long as it has clients.
-    let (pool, options) = (Arc::downgrade(pool), options.clone());
-    event_loop.repeat(interval, move |event_loop| match pool.upgrade() {
-        Some(pool) if pool.has(&options) => {
+    // Weak, so that a removed pool is monitored exactly as long as it has clients, and so that a long
+    // interval does not keep the options of many past reloads in memory.
+    let (pool, options) = (Arc::downgrade(pool), Arc::downgrade(options));
+    event_loop.repeat(interval, move |event_loop| match pool.upgrade().zip(options.upgrade()) {
+        Some((pool, options)) if pool.has(&options) => {
             task(event_loop, &pool);
             ControlFlow::Continue(())
         }
@@ -117,9 +130,12 @@ fn retry_later(
             &server_list,
             member,
             timeout,
-            move |event_loop, outcome| match outcome {
-                Ok(()) => pool.readmit(&server),
-                Err(_) => retry_later(event_loop, &pool, &server, &options, next_delay),
+            move |event_loop, outcome| {
+                if outcome.is_ok() {
+                    pool.readmit(&server);
+                }
+                // This does nothing if the server is up now.
+                retry_later(event_loop, &pool, &server, &options, next_delay);
             },
         );
     });

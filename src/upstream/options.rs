@@ -41,6 +41,9 @@ pub struct UpstreamOptions {
     /// With `per = "frame"`, the limit on bytes queued for each server, summed over all workers.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub queue: Size,
+    /// With `per = "frame"`: when a TCP connection ends, sends the frames that its server had not
+    /// acknowledged again, instead of dropping them. A server may then get a frame twice.
+    pub resend: bool,
     /// Packs `line` frames into UDP datagrams of up to this size.
     #[serde(deserialize_with = "size_within::<1, MAX_DATAGRAM, _, _>")]
     pub max_datagram: Option<Size>,
@@ -68,6 +71,7 @@ impl Default for UpstreamOptions {
             health: None,
             dns_refresh: Period::seconds(30),
             queue: Size(4 * MIB),
+            resend: false,
             max_datagram: None,
             send_proxy: None,
             via: None,
@@ -84,6 +88,11 @@ impl From<ServerOptions> for UpstreamOptions {
 
 impl UpstreamOptions {
     /// Whether the servers are UDP.
+    /// Whether the frames for a server that is down wait for it, instead of going to the others.
+    pub(super) fn waits_for_own_server(&self) -> bool {
+        self.balance == Balance::All || self.unavailable == Unavailable::Queue
+    }
+
     pub fn is_datagram(&self) -> bool {
         self.servers.first().is_some_and(|server| server.address.is_datagram())
     }

@@ -1,7 +1,6 @@
 //! A destination: a named upstream, or a bare address. It lasts across reloads, so that long-lived
 //! clients follow its servers, and its health and counters carry on.
 
-use std::collections::HashMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -9,14 +8,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use arc_swap::ArcSwap;
 
 use super::connect::resolve::HostName;
+use super::disconnect::{close_connections, close_moved_sessions, to_close};
 use super::gauge::Gauge;
 use super::health::Transition;
 use super::network::Network;
-use super::options::{OnDown, UpstreamOptions};
+use super::options::UpstreamOptions;
 use super::server::Server;
 use super::server_list::{HealthSnapshot, Member, ServerList, ServerProtocol};
-use crate::engine::{CloseMode, EventLoop};
-use crate::stats::{CloseReason, Counters, Stat};
+use crate::engine::EventLoop;
+use crate::stats::{Counters, Stat};
 
 /// Tells the users of pools on one loop that one has changed.
 #[derive(Default)]
@@ -157,7 +157,13 @@ impl Pool {
 
     pub(super) fn refresh(self: &Arc<Self>, name: &Arc<HostName>) {
         let pool = self.clone();
-        name.refresh(&self.network.resolver, move || pool.renew_server_list());
+        name.refresh(&self.network.resolver, move || {
+            pool.renew_server_list();
+            let server_list = pool.server_list();
+            pool.network
+                .workers
+                .broadcast(move |event_loop| close_moved_sessions(event_loop, &server_list));
+        });
     }
 
     fn renew_server_list(self: &Arc<Self>) {
@@ -201,6 +207,17 @@ impl Pool {
         server.counters().add(Stat::ConnectFailures, 1);
         let transition =
             server.health.connect_failed(error, self.server_list().options.health.as_ref());
+        self.apply(server, transition);
+        transition
+    }
+
+    pub(super) fn eject(
+        self: &Arc<Self>,
+        server: &Arc<Server>,
+        error: &io::Error,
+    ) -> Option<Transition> {
+        self.recheck_address(server, error);
+        let transition = server.health.eject(error);
         self.apply(server, transition);
         transition
     }
@@ -260,32 +277,10 @@ impl Pool {
         self.snapshot.store(after);
         let pool = self.clone();
         self.network.workers.broadcast(move |event_loop| {
-            closing.iter().for_each(|server| {
-                event_loop.close_group(&server.group, CloseReason::ServerDown, CloseMode::Immediate)
-            });
+            closing.iter().for_each(|server| close_connections(event_loop, server));
             if let Some(notify) = event_loop.local::<Watcher>().0.get() {
                 notify(event_loop, &pool);
             }
         });
     }
-}
-
-/// With `on_down = "close"`, the servers that must be left without connections.
-pub(super) fn to_close(before: &HealthSnapshot, after: &HealthSnapshot) -> Vec<Arc<Server>> {
-    if after.server_list.options.on_down == OnDown::Keep {
-        return Vec::new();
-    }
-    let members = before.server_list.members.iter().zip(&before.serves);
-    let served: HashMap<_, _> =
-        members.map(|(member, &serves)| (Arc::as_ptr(&member.server), serves)).collect();
-    // While all were down, clients may have got through to any of them.
-    let is_recovery = before.is_all_down() && !after.is_all_down();
-    let members = after.server_list.members.iter().zip(&after.serves);
-    let idle = members.filter(|&(_, &serves)| !serves).map(|(member, _)| member);
-    let is_left = |member: &&Member| {
-        is_recovery
-            || served.get(&Arc::as_ptr(&member.server)) == Some(&true)
-            || (before.on_backups != after.on_backups && member.backup == before.on_backups)
-    };
-    idle.filter(is_left).map(|member| member.server.clone()).collect()
 }

@@ -17,6 +17,9 @@ use crate::engine::{
 use crate::stats::CloseReason;
 use crate::values::ByteString;
 
+/// With more addresses than this, a check that runs out of time leaves the others to the next one.
+const MOST_ADDRESSES: usize = 4;
+
 type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<()>)>;
 
 /// One check under way. The first outcome ends it.
@@ -62,9 +65,15 @@ pub fn probe(
         late.finish(event_loop, Err(error));
     })));
 
+    // Each of a name's addresses gets its share of the time, so that a dark one cannot use it all.
+    let addresses =
+        server_list.members[member].name.as_ref().map_or(1, |name| name.addresses().len());
     let bootstrap = Some(
         Bootstrap::new(Profile::standalone("health check"))
-            .options(StreamOptions::from(&server_list.options.socket)),
+            .options(StreamOptions::from(&server_list.options.socket))
+            .connect_timeout(
+                (addresses > 1).then(|| timeout / addresses.min(MOST_ADDRESSES) as u32),
+            ),
     );
     let HealthOptions { send, expect, .. } = server_list.options.health.clone().unwrap_or_default();
     Dial {

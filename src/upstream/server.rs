@@ -15,9 +15,11 @@ pub struct Server {
     pub group: Arc<ChannelGroup>,
     /// What waits for it with `per = "frame"`, on all workers.
     pub queued: Arc<Gauge>,
+    /// Frames that the kernel has taken, and that it has yet to acknowledge.
+    pub unacknowledged: Arc<Gauge>,
     pub health: Health,
-    /// A UDP connect always works, so a name's next address is tried only after a refusal. These are
-    /// the position of the address to try first, and of the one that was dialled last.
+    /// Among a host name's addresses, the position of the one to try first: for TCP the last that
+    /// worked. A UDP connect always works, so there a refusal moves it past the one dialled last.
     pub(super) first_address: AtomicUsize,
     pub(super) last_address: AtomicUsize,
 }
@@ -28,6 +30,7 @@ impl Server {
             address,
             group: ChannelGroup::new(identity, Arc::default()),
             queued: Arc::default(),
+            unacknowledged: Arc::default(),
             health: Health::default(),
             first_address: 0.into(),
             last_address: 0.into(),

@@ -1,7 +1,7 @@
 //! A pool's settings and members at one moment, and which of them serve.
 
 use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -142,6 +142,13 @@ fn expand(
 }
 
 impl Member {
+    /// Whether its host name no longer has this address.
+    pub(super) fn has_left(&self, address: IpAddr) -> bool {
+        self.name.as_ref().is_some_and(|name| {
+            !name.addresses().iter().any(|known| known.to_canonical() == address.to_canonical())
+        })
+    }
+
     fn new(
         server: Arc<Server>,
         name: Option<Arc<HostName>>,

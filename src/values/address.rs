@@ -51,6 +51,10 @@ impl Address {
         matches!(self, Self::Local(_))
     }
 
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Self::Tcp(_))
+    }
+
     pub fn is_datagram(&self) -> bool {
         matches!(self, Self::Udp(_))
     }

@@ -24,6 +24,9 @@ pub struct SocketOptions {
     /// How long a TCP connection is idle before the kernel probes its peer.
     #[serde(deserialize_with = "keepalive")]
     pub keepalive: Timeout,
+    /// A TCP peer that has acknowledged nothing for this long, with data in flight, is dead. Unset,
+    /// it is 30s on per-frame connections and off elsewhere.
+    pub ack_timeout: Option<Timeout>,
     /// The kernel's receive buffer (`SO_RCVBUF`). If unset, the kernel chooses, except that a UDP
     /// listener asks for 4MiB.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
@@ -55,6 +58,7 @@ impl Default for SocketOptions {
         Self {
             nodelay: true,
             keepalive: Timeout::seconds(60),
+            ack_timeout: None,
             recv_buffer: None,
             send_buffer: None,
             low_water: Size(32 * KIB),
@@ -74,7 +78,9 @@ impl SocketOptions {
     /// If `key` would have no effect on any of `addresses`, the kind of address that it needs.
     pub fn unmet_need(key: &str, addresses: &[&Address]) -> Option<&'static str> {
         let (need, meets): (_, fn(&Address) -> bool) = match key {
-            "nodelay" | "keepalive" => ("a TCP address", |a| matches!(a, Address::Tcp(_))),
+            "nodelay" | "keepalive" | "ack_timeout" => {
+                ("a TCP address", |a| matches!(a, Address::Tcp(_)))
+            }
             "recv_buffer" | "send_buffer" => {
                 ("a TCP, UDP or Unix address", |a| !matches!(a, Address::Local(_)))
             }

@@ -138,7 +138,7 @@ fn server(Member { server, weight, backup, .. }: &Member) -> ServerStatus {
         bytes_sent: counters.get(Stat::BytesOut),
         bytes_received: counters.get(Stat::BytesIn),
         frames_written: counters.get(Stat::FramesWritten),
-        frames_queued: server.queued.frames() as u64,
+        frames_queued: (server.queued.frames() + server.unacknowledged.frames()) as u64,
         bytes_queued: server.queued.bytes() as u64,
         last_error: server.health.last_error(),
     }

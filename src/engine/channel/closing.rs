@@ -127,7 +127,9 @@ fn discarded_input(channel: &Channel) -> usize {
 }
 
 fn log_errors(channel: &Channel) {
-    let Some(extras) = &channel.extras else { return };
+    // The outcome of a health check is logged only when it changes the server's state.
+    let is_check = channel.is_background() && channel.role == Role::Server;
+    let Some(extras) = channel.extras.as_ref().filter(|_| !is_check) else { return };
     let (on, peer, lost_bytes) = (channel.group().name(), channel.peer(), extras.lost_bytes);
     let reason = channel.close_reason().map(tracing::field::display);
     let side = if channel.role == Role::Server { "server" } else { "client" };

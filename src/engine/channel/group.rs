@@ -66,7 +66,9 @@ pub struct Profile {
     pub(in crate::engine) low_water: usize,
     pub(in crate::engine) high_water: usize,
     pub(in crate::engine) timeout: Option<Duration>,
+    pub(in crate::engine) ack_timeout: Option<Duration>,
     pub(in crate::engine) is_background: bool,
+    pub(in crate::engine) is_shared: bool,
 }
 
 impl Profile {
@@ -77,7 +79,22 @@ impl Profile {
         timeout: Option<Duration>,
     ) -> Arc<Self> {
         let (low_water, high_water) = (socket.low_water.0, socket.high_water.0);
-        Arc::new(Self { group, low_water, high_water, timeout, is_background: false })
+        let ack_timeout = socket.ack_timeout.and_then(|timeout| timeout.0);
+        let (is_background, is_shared) = (false, false);
+        Arc::new(Self {
+            group,
+            low_water,
+            high_water,
+            timeout,
+            ack_timeout,
+            is_background,
+            is_shared,
+        })
+    }
+
+    /// For channels that carry the frames of many clients. Their owner watches acknowledgements itself.
+    pub fn to_shared(&self) -> Arc<Self> {
+        Arc::new(Self { group: self.group.clone(), ack_timeout: None, is_shared: true, ..*self })
     }
 
     /// A profile for background channels, which are not configured, reported, or waited for at
@@ -90,7 +107,9 @@ impl Profile {
             low_water: 32 << 10,
             high_water: 64 << 10,
             timeout,
+            ack_timeout: None,
             is_background: true,
+            is_shared: false,
         })
     }
 }

@@ -1,5 +1,6 @@
 //! A channel: one socket or session, with its pipeline, output queue and counters.
 
+pub(super) mod acknowledgement;
 pub(super) mod addresses;
 pub(super) mod attributes;
 pub(super) mod buffers;
@@ -252,6 +253,11 @@ impl Channel {
     /// Whether it is a listener or a health check, which shutdown does not wait for.
     pub fn is_background(&self) -> bool {
         self.profile().is_background
+    }
+
+    /// Whether it carries the frames of many clients.
+    pub fn is_shared(&self) -> bool {
+        self.profile().is_shared
     }
 
     pub fn is_paused(&self) -> bool {

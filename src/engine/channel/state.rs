@@ -186,6 +186,8 @@ bitflags::bitflags! {
         const EXPENDABLE = 1 << 9;
         /// It is one side of a relayed connection, even while it has no partner.
         const RELAYED = 1 << 10;
+        const SENT_FIN = 1 << 11;
+        const PEER_SILENT = 1 << 12;
     }
 }
 

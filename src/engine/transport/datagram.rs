@@ -34,6 +34,17 @@ fn is_path_mtu_notice(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::EMSGSIZE)
 }
 
+/// A connected socket also queues each error, and the queue takes room from its receive buffer.
+fn clear_error_queue(channel: &Channel) {
+    let Transport::Datagram(socket) = &channel.transport else { return };
+    while socket.recv_with_flags(&mut [], libc::MSG_ERRQUEUE).is_ok() {}
+}
+
+/// The device's queue is full, which a socket that asks for all errors is told.
+fn is_device_full(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::ENOBUFS)
+}
+
 pub(super) fn read(event_loop: &mut EventLoop, id: ChannelId) {
     let can_read = |channel: &Channel| channel.wants_input() && !channel.is_closing();
     let mut batch = event_loop.core.datagram_batch.take().unwrap_or_else(DatagramBatch::new);
@@ -66,6 +77,7 @@ fn read_batch(event_loop: &mut EventLoop, id: ChannelId, batch: &mut DatagramBat
             return;
         }
         Err(error) if is_path_mtu_notice(&error) => {
+            clear_error_queue(channel);
             return channel.flags -= Flags::ERROR_PENDING;
         }
         Err(error) => return channel.fail(&mut event_loop.core, error),
@@ -188,7 +200,9 @@ pub(super) fn write(channels: &mut Channels, core: &mut LoopCore, id: ChannelId)
         let sent = match (outcome, &channel.transport) {
             (Ok(sent), _) => sent,
             (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => break,
+            (Err(error), Transport::Datagram(_)) if is_device_full(&error) => break,
             (Err(error), _) if is_path_mtu_notice(&error) && !has_retried => {
+                clear_error_queue(channel);
                 has_retried = true;
                 continue;
             }

@@ -112,6 +112,21 @@ impl Transport {
         }
     }
 
+    pub fn is_tcp(&self) -> bool {
+        matches!(self, Self::Stream(Stream::Tcp(_)))
+    }
+
+    /// Whether a TCP peer owes an answer, and how long ago it last gave one.
+    pub fn tcp_answers(&self) -> Option<(bool, Duration)> {
+        let info = sys::tcp_info(self.socket()?)?;
+        let is_data_unanswered =
+            info.tcpi_unacked > 0 && info.tcpi_last_data_sent < info.tcpi_last_ack_recv;
+        // Probes of a shut window can be minutes apart, so one lost probe must not count as silence.
+        let are_probes_unanswered = info.tcpi_probes >= 2;
+        let since_answer = Duration::from_millis(info.tcpi_last_ack_recv.into());
+        Some((is_data_unanswered || are_probes_unanswered, since_answer))
+    }
+
     /// Input that waits in the kernel.
     pub fn unread(&self) -> usize {
         #[cfg(test)]

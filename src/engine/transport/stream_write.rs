@@ -144,6 +144,7 @@ impl StreamOutput<'_> {
             channel.lifecycle.end_output();
             // If the input has ended too, the close that follows sends the FIN.
             if !input_ended && let Some(socket) = channel.transport.socket() {
+                channel.flags |= Flags::SENT_FIN;
                 // It fails only after a reset, which the next read reports.
                 let _ = socket.shutdown(Shutdown::Write);
             }

@@ -255,6 +255,24 @@ pub(super) fn unacknowledged(socket: &Socket) -> usize {
     queue_length(socket, libc::TIOCOUTQ)
 }
 
+pub(super) fn tcp_info(socket: &Socket) -> Option<libc::tcp_info> {
+    // SAFETY: it consists of integers, for which zero is valid.
+    let mut info: libc::tcp_info = unsafe { zeroed() };
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the kernel writes at most `length` bytes to `info`.
+    let result = unsafe {
+        let value = (&raw mut info).cast();
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            value,
+            &raw mut length,
+        )
+    };
+    (result == 0).then_some(info)
+}
+
 /// How many datagrams the kernel has dropped for this socket. The count wraps.
 pub fn kernel_drops(socket: &Socket) -> u32 {
     const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;

@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{Context, Event, EventLoop, Inbound, Initializer, Message};
-use crate::upstream::send::{ConnectionCopy, discard_replies};
+use crate::upstream::send::{ACK_INTERVAL, ConnectionCopy, CopyConnection, discard_replies};
 use crate::upstream::{self, Connection};
 
 /// Copies that are still dialling or flushing after their client has ended. `max_connections` does
@@ -23,6 +23,7 @@ pub fn prepare(name: &'static str, upstream: Arc<UpstreamRef>) -> Initializer {
             copy: ConnectionCopy::new(&upstream.pool).into(),
             upstream: upstream.clone(),
             awaits_flush: false.into(),
+            has_ack_timer: false.into(),
             is_orphan: false.into(),
         };
         pipeline.add(name, ClientSide { shared: Rc::new(shared), max_orphans });
@@ -34,6 +35,7 @@ struct Shared {
     copy: RefCell<ConnectionCopy>,
     upstream: Arc<UpstreamRef>,
     awaits_flush: Cell<bool>,
+    has_ack_timer: Cell<bool>,
     is_orphan: Cell<bool>,
 }
 
@@ -54,23 +56,34 @@ impl Shared {
         // Deferred, so that it runs once the handlers are in place.
         event_loop.defer(move |event_loop| {
             shared.copy.borrow_mut().connected(event_loop, &server, channel, encoder);
-            shared.confirm_when_flushed(event_loop);
+            shared.follow_output(event_loop);
         });
         // The handlers go when closing begins, but queued output may be written until the very end.
         event_loop.on_closed(channel, move |event_loop, channel| {
-            self.copy.borrow_mut().closed(event_loop, channel.totals().bytes_out)
+            self.copy.borrow_mut().closed(event_loop, channel.into())
         });
     }
 
-    fn confirm_when_flushed(self: &Rc<Self>, event_loop: &mut EventLoop) {
-        let Some(channel) = self.copy.borrow().unconfirmed() else { return };
+    /// Arranges for the frames under way to be counted.
+    fn follow_output(self: &Rc<Self>, event_loop: &mut EventLoop) {
+        if self.copy.borrow().awaits_acks() && !self.has_ack_timer.replace(true) {
+            // Weak, so that a copy that has closed no longer counts as an orphan.
+            let shared = Rc::downgrade(self);
+            event_loop.schedule(ACK_INTERVAL, move |event_loop| {
+                let Some(shared) = shared.upgrade() else { return };
+                shared.has_ack_timer.set(false);
+                shared.copy.borrow_mut().check_acks(event_loop);
+                shared.follow_output(event_loop);
+            });
+        }
+        let Some(channel) = self.copy.borrow().unwritten() else { return };
         if !self.awaits_flush.replace(true) {
             let shared = self.clone();
             event_loop.on_flushed(channel, move |event_loop, is_flushed| {
                 shared.awaits_flush.set(false);
                 if is_flushed {
                     shared.copy.borrow_mut().confirm_written(event_loop);
-                    shared.confirm_when_flushed(event_loop);
+                    shared.follow_output(event_loop);
                 }
             });
         }
@@ -105,7 +118,7 @@ impl ClientSide {
 impl Inbound for ClientSide {
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
         self.shared.copy.borrow_mut().send(ctx.event_loop, message);
-        self.shared.confirm_when_flushed(ctx.event_loop);
+        self.shared.follow_output(ctx.event_loop);
         ctx.fire_read(message);
     }
 
@@ -134,6 +147,7 @@ impl Inbound for ServerSide {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         let copy = &mut *self.0.copy.borrow_mut();
         match event {
+            Event::Active => ctx.channel_mut().attributes_mut().add(CopyConnection),
             Event::WritabilityChanged => copy.confirm_written(ctx.event_loop),
             Event::Inactive(reason) => copy.closing(ctx.event_loop, reason),
             _ => {}

@@ -12,9 +12,8 @@ use crate::engine::{
 };
 use crate::handlers::setup::access_log;
 use crate::stats::{CloseReason, Dropped, Stat};
-use crate::upstream::monitor::report_failure;
 use crate::upstream::send::FrameQueue;
-use crate::upstream::{self, ConnectHandle, Connection, Pool, Server};
+use crate::upstream::{self, ConnectHandle, Connection, Pool, Server, monitor};
 
 /// A session cannot be paused, so this much of it is kept while its server is being dialled.
 const EARLY_DATAGRAMS: usize = 256 << 10;
@@ -150,16 +149,13 @@ fn connected(
     } else {
         event_loop.mark_relayed(connection.id());
     }
-    let unproven = connection
-        .server
-        .address
-        .is_datagram()
+    let watched = (connection.server.address.is_datagram() || connection.has_ack_timeout())
         .then(|| Box::new((upstream.pool.clone(), connection.server.clone())));
     connection.start(
         event_loop,
         &upstream.inherited,
         "relay",
-        ServerSide { early: Some(early), unproven },
+        ServerSide { early: Some(early), watched },
     );
 }
 
@@ -182,13 +178,15 @@ fn failed(
             event_loop.count_for_client(client, Dropped::NoServer, frames.len());
         }
     }
-    event_loop.close(client, CloseReason::ConnectFailed, CloseMode::Graceful);
+    // A clean end would tell a client that is uploading that all was delivered.
+    event_loop.close(client, CloseReason::ConnectFailed, CloseMode::Reset);
 }
 
 struct ServerSide {
     early: Option<Rc<Early>>,
-    /// A UDP server's health shows only in what becomes of datagrams.
-    unproven: Option<Box<(Arc<Pool>, Arc<Server>)>>,
+    /// Set if this connection can tell of its server's health: by what becomes of datagrams, or by an
+    /// `ack_timeout`.
+    watched: Option<Box<(Arc<Pool>, Arc<Server>)>>,
 }
 
 impl ServerSide {
@@ -212,7 +210,9 @@ impl ServerSide {
 impl Inbound for ServerSide {
     #[inline]
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
-        if let Some((pool, server)) = self.unproven.as_deref() {
+        if let Some((pool, server)) =
+            self.watched.as_deref().filter(|_| ctx.channel().is_datagram())
+        {
             pool.note_alive(server);
         }
         if let Some(client) = ctx.channel().partner() {
@@ -223,9 +223,15 @@ impl Inbound for ServerSide {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         match (event, ctx.channel().partner()) {
             (Event::Active, _) => self.catch_up(ctx),
-            (Event::Error(error), _) => {
-                if let Some((pool, server)) = self.unproven.as_deref() {
-                    report_failure(ctx.event_loop, pool, server, error);
+            (Event::Error(error), _) if ctx.channel().is_datagram() => {
+                if let Some((pool, server)) = self.watched.as_deref() {
+                    monitor::report_failure(ctx.event_loop, pool, server, error);
+                }
+            }
+            (Event::Inactive(_), _) if ctx.channel().is_peer_silent() => {
+                if let Some((pool, server)) = self.watched.as_deref() {
+                    let error = io::Error::new(io::ErrorKind::TimedOut, "it stopped acknowledging");
+                    monitor::eject(ctx.event_loop, pool, server, &error);
                 }
             }
             // A session has no half to keep open.

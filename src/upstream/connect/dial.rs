@@ -13,11 +13,12 @@ use super::tunnel;
 use crate::engine::{Bootstrap, ChannelId, CloseMode, Edit, EventLoop, Message, Pipeline, Remote};
 use crate::stats::CloseReason;
 use crate::upstream::pool::Pool;
+use crate::upstream::server::Server;
 use crate::upstream::server_list::ServerList;
 use crate::values::{Address, Endpoint, Host};
 
-/// Nothing announces a first DNS answer, a free descriptor or room in a Unix backlog, so look again.
-const LOOK_AGAIN: Duration = Duration::from_millis(20);
+/// Nothing announces a first DNS answer, a free descriptor or room in a Unix backlog, so try again.
+const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Cancels a connect, at whatever stage it is. Its callback is then not called.
 #[derive(Clone, Default)]
@@ -101,7 +102,8 @@ type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
 struct Dialling {
     dial: Dial,
     started: Instant,
-    /// Which of a host name's addresses is being tried.
+    /// Where among a host name's addresses it began, and how many of them have failed.
+    first: usize,
     position: usize,
     callback: Callback,
 }
@@ -114,6 +116,7 @@ impl Dial {
         callback: impl FnOnce(&mut EventLoop, io::Result<Dialled>) + 'static,
     ) {
         Box::new(Dialling {
+            first: self.server().first_address.load(Relaxed),
             dial: self,
             started: event_loop.now(),
             position: 0,
@@ -122,16 +125,20 @@ impl Dial {
         .attempt(event_loop, None);
     }
 
+    fn server(&self) -> &Server {
+        &self.server_list.members[self.member].server
+    }
+
     fn address(&self) -> &Address {
-        &self.server_list.members[self.member].server.address
+        &self.server().address
     }
 
     fn endpoint(&self) -> Option<&Endpoint> {
         self.server_list.options.via.as_ref().or(self.address().endpoint())
     }
 
-    /// `None` when the addresses have run out.
-    fn remote(&self, position: usize) -> Option<io::Result<Remote>> {
+    /// `None` when the addresses have run out. A name's addresses are counted from `first`.
+    fn remote(&self, first: usize, position: usize) -> Option<io::Result<Remote>> {
         let transport = match self.address() {
             Address::Tcp(_) => Remote::Tcp,
             Address::Udp(_) => Remote::Udp,
@@ -157,9 +164,9 @@ impl Dial {
             Host::Ip(ip) => (position == 0).then_some(ip)?,
             _ => {
                 let addresses = self.server_list.name_of(endpoint)?.addresses();
-                let server = &self.server_list.members[self.member].server;
-                let index = (position < addresses.len())
-                    .then(|| (server.first_address.load(Relaxed) + position) % addresses.len())?;
+                let server = self.server();
+                let index =
+                    (position < addresses.len()).then(|| (first + position) % addresses.len())?;
                 if server.address.is_datagram() {
                     server.last_address.store(index, Relaxed);
                 }
@@ -182,7 +189,7 @@ impl Dialling {
             .and_then(|endpoint| self.dial.server_list.name_of(endpoint))
             .cloned();
         let was_resolving = name.as_ref().is_some_and(|name| name.is_resolving());
-        let remote = match self.dial.remote(self.position) {
+        let remote = match self.dial.remote(self.first, self.position) {
             Some(Ok(remote)) => remote,
             Some(Err(error)) => return self.fail(event_loop, error),
             None => {
@@ -233,6 +240,10 @@ impl Dialling {
                     io::Error::new(io::ErrorKind::QuotaExceeded, "no local UDP port is free");
                 self.fail(event_loop, error)
             }
+            // Ports free up only as connections end, and each attempt searches all of them.
+            (Err(error), _) if error.kind() == io::ErrorKind::QuotaExceeded => {
+                self.fail(event_loop, error)
+            }
             (Err(error), _) if is_shortage(&error) || error.kind() == io::ErrorKind::WouldBlock => {
                 self.wait(event_loop, error)
             }
@@ -241,6 +252,10 @@ impl Dialling {
             }
             (Err(error), _) => {
                 self.position += 1;
+                // Later connects start after it, and so do not wait for a dark address again.
+                if !self.dial.address().is_datagram() {
+                    self.dial.server().first_address.store(self.first + self.position, Relaxed);
+                }
                 self.attempt(event_loop, Some(error));
             }
         }
@@ -252,7 +267,7 @@ impl Dialling {
         if timeout.is_some_and(|timeout| event_loop.now() >= self.started + timeout) {
             return self.fail(event_loop, error);
         }
-        event_loop.schedule(LOOK_AGAIN, |event_loop| self.attempt(event_loop, None));
+        event_loop.schedule(RETRY_INTERVAL, |event_loop| self.attempt(event_loop, None));
     }
 
     fn fail(self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {

@@ -51,6 +51,10 @@ impl Connection {
         self.start_with(event_loop, pipeline);
     }
 
+    pub fn has_ack_timeout(&self) -> bool {
+        self.server_list.options.socket.ack_timeout.is_some_and(|timeout| timeout.0.is_some())
+    }
+
     pub fn encoder(&self, inherited: &ServerProtocol) -> FrameEncoder {
         FrameEncoder::new(&self.server_list, inherited)
     }

@@ -28,15 +28,17 @@ pub fn count_written(pool: &Pool, server: &Server, frames: usize) {
 /// Who drops frames. Each has a log line of its own, so that a flood of one cannot have the others
 /// rate-limited away.
 #[derive(Clone, Copy)]
-pub enum DroppedBy {
+pub enum DroppedBy<'a> {
     Sender,
     ClosingSender,
     ConnectionMirror,
+    /// A connection to this server has ended.
+    Connection(&'a Server),
     /// It has logged each frame, with the cause.
     Encoder,
 }
 
-pub fn count_dropped(pool: &Pool, by: DroppedBy, reason: Dropped, frames: usize) {
+pub fn count_dropped(pool: &Pool, by: DroppedBy<'_>, reason: Dropped, frames: usize) {
     if frames == 0 {
         return;
     }
@@ -50,6 +52,11 @@ pub fn count_dropped(pool: &Pool, by: DroppedBy, reason: Dropped, frames: usize)
         DroppedBy::ConnectionMirror => tracing::warn!(
             target: "pipewright::upstream::send::connection_copy",
             mirror = name, frames, %reason, "frames dropped"
+        ),
+        DroppedBy::Connection(server) => tracing::warn!(
+            target: "pipewright::upstream::send::delivery",
+            upstream = name, server = server.identity(), frames, %reason,
+            "written frames were not acknowledged, and may be lost"
         ),
         DroppedBy::Encoder => {}
     }

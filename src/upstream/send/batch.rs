@@ -177,17 +177,19 @@ impl Batch {
         self.origins.resize(self.spans.len(), origin);
     }
 
-    /// Keeps only the boundaries, which still tell how many frames a count of written bytes covers.
-    pub fn release_bytes(&mut self) {
-        let boundaries = Self { spans: self.frames().spans.to_vec(), ..Self::new(self.content) };
-        std::mem::replace(self, boundaries).recycle();
+    /// Moves its first `count` frames into a batch of their own.
+    pub fn split_off_front(&mut self, count: usize) -> Self {
+        let frames = self.frames();
+        let frames = Frames { spans: &frames.spans[..count], ..frames };
+        let mut front = Self { content: self.content, ..Self::copy_of(Message::Frames(frames)) };
+        front.origins.extend(self.origins.iter().skip(self.next).take(count));
+        self.consume(count);
+        front
     }
 
     /// Gives its memory to a later batch, so that a busy queue allocates nothing.
     pub fn recycle(self) {
-        if self.data.capacity() > 0 {
-            buffer_pool::give(self);
-        }
+        buffer_pool::give(self);
     }
 
     #[inline(always)]

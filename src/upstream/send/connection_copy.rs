@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::accounting::{DroppedBy, count_dropped, count_received};
 use super::batch::Content;
 use super::frame_queue::FrameQueue;
-use super::io::Io;
+use super::io::{Io, Progress};
 use super::link::Link;
 use super::overflow::{self, Action, NoRoom, WhenFull};
 use crate::engine::{ChannelId, Frames, Message, buffer_pool};
@@ -14,6 +14,9 @@ use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::frame_encoder::FrameEncoder;
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
+
+/// The attribute of a copy's connection to its server.
+pub struct CopyConnection;
 
 pub struct ConnectionCopy {
     pool: Arc<Pool>,
@@ -43,8 +46,20 @@ impl ConnectionCopy {
     }
 
     /// The connection, if it has output that [`Self::confirm_written`] has yet to count.
-    pub fn unconfirmed(&self) -> Option<ChannelId> {
-        self.link.as_ref().filter(|(link, _)| !link.is_empty())?.0.channel()
+    pub fn unwritten(&self) -> Option<ChannelId> {
+        self.link.as_ref().filter(|(link, _)| !link.is_written())?.0.channel()
+    }
+
+    /// Whether [`Self::check_acks`] has anything to wait for.
+    pub fn awaits_acks(&self) -> bool {
+        self.link.as_ref().is_some_and(|(link, _)| link.delivery().last_check().is_some())
+    }
+
+    pub fn check_acks(&mut self, io: &mut impl Io) {
+        if let Some((link, _)) = &mut self.link {
+            link.check_acks(io, &self.pool);
+        }
+        self.confirm_written(io);
     }
 
     pub fn connecting(&mut self, handle: ConnectHandle) {
@@ -126,10 +141,10 @@ impl ConnectionCopy {
         }
     }
 
-    /// The connection has gone, with `written` bytes taken by the kernel.
-    pub fn closed(&mut self, io: &mut impl Io, written: u64) {
+    /// The connection has gone.
+    pub fn closed(&mut self, io: &mut impl Io, end: Progress) {
         let Some((link, _)) = &mut self.link else { return };
-        let (frames, bytes) = link.drop_unsent(&self.pool, written);
+        let (frames, bytes) = link.drop_unsent(&self.pool, end);
         link.publish(io);
         if bytes > 0 {
             self.end(io, &format!("it closed with {bytes} bytes unsent"));
@@ -157,7 +172,7 @@ impl ConnectionCopy {
     /// A copy that keeps up is not refused for what other copies hold. Half of the buffer limit is
     /// left alone, since reaching that limit would pause the main path.
     fn has_room(&self, io: &impl Io) -> bool {
-        let keeps_up = self.early.is_empty() && self.unconfirmed().is_none();
+        let keeps_up = self.early.is_empty() && self.unwritten().is_none();
         io.is_within_half_budget()
             && (keeps_up || self.pool.mirrored.bytes() < self.pool.capacity())
     }

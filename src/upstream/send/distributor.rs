@@ -55,10 +55,6 @@ impl Distributor {
         links.active().iter_mut().for_each(|link| link.queue().expect(self.content()));
     }
 
-    pub fn has_targets(&self) -> bool {
-        !self.balancer.is_empty()
-    }
-
     /// Appends frames to links, and says how many it has taken, those that it dropped included.
     /// The caller counts these as received. `origin` gives the hash slot of a frame's client.
     pub fn assign(
@@ -180,7 +176,7 @@ impl Distributor {
         let readiness = |at: usize| match &links[at] {
             link if link.has_room(size) => Readiness::Ready,
             _ if self.options.balance == Balance::Hash => Readiness::Busy,
-            link if waits_since.is_some_and(|since| link.has_progressed_since(since)) => {
+            link if waits_since.is_some_and(|since| link.last_progress() > since) => {
                 Readiness::Busy
             }
             _ => Readiness::Skip,
@@ -200,11 +196,13 @@ impl Distributor {
         tally: &mut Tally,
     ) -> bool {
         let size = span.wire().len() + FRAME_OVERHEAD;
-        let must_wait = |at: usize| {
-            let no_room = if serves[at] { NoRoom::QueueFull } else { NoRoom::CopyForDownServer };
-            !links[at].has_room(size) && !overflow::decide(when_full, no_room).is_drop()
-        };
-        if self.balancer.indexes().any(must_wait) {
+        let is_full = |at: usize| !links[at].has_room(size);
+        let must_wait = |no_room| !overflow::decide(when_full, no_room).is_drop();
+        let no_room =
+            |at: usize| if serves[at] { NoRoom::QueueFull } else { NoRoom::CopyForDownServer };
+        if self.balancer.indexes().any(|at| is_full(at) && must_wait(no_room(at)))
+            || (self.balancer.indexes().all(is_full) && must_wait(NoRoom::QueueFull))
+        {
             return false;
         }
         for at in self.balancer.indexes() {

@@ -1,113 +1,176 @@
-//! Batches that a connection has been given, until its kernel has taken them.
+//! Frames that a connection has been given, by their places in its output, until they are confirmed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::accounting::Charge;
-use super::batch::Batch;
+use super::batch::{Batch, FRAME_OVERHEAD};
 use super::io::{Io, Output};
+use crate::engine::buffer_pool;
 use crate::upstream::gauge::Gauge;
 
 struct Sent {
     batch: Batch,
-    /// Where it lies in the connection's output.
+    /// The offsets of what is left of the batch.
     start: u64,
     end: u64,
-    /// The batch's size before it released its bytes.
-    size: usize,
+}
+
+/// Frames whose bytes have been freed, since they will never be sent again.
+#[derive(Default)]
+struct Released {
+    /// The offset at which each frame ends. Unframed bytes have none.
+    ends: VecDeque<u64>,
+    start: u64,
+    end: u64,
 }
 
 pub struct InFlight {
-    sent: VecDeque<Sent>,
-    /// Totals over `sent`.
-    size: usize,
-    count: usize,
-    memory: usize,
+    /// Older than all of `kept`.
+    released: Released,
+    kept: VecDeque<Sent>,
+    kept_size: usize,
+    kept_count: usize,
     charge: Charge,
 }
 
 impl InFlight {
     pub fn charged_to(gauge: &Arc<Gauge>) -> Self {
-        Self { sent: VecDeque::new(), size: 0, count: 0, memory: 0, charge: Charge::new(gauge) }
+        let (released, kept, kept_size, kept_count) = Default::default();
+        Self { released, kept, kept_size, kept_count, charge: Charge::new(gauge) }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.sent.is_empty()
+        self.kept.is_empty() && self.released.start == self.released.end
     }
 
+    /// The bytes, and a fixed overhead for each frame.
     #[inline]
     pub fn size(&self) -> usize {
-        self.size
+        let Released { ends, start, end } = &self.released;
+        self.kept_size + (end - start) as usize + ends.len() * FRAME_OVERHEAD
+    }
+
+    pub fn count(&self) -> usize {
+        self.kept_count + self.released.ends.len()
+    }
+
+    pub fn memory(&self) -> usize {
+        self.kept_size + self.released.ends.len() * size_of::<u64>()
+    }
+
+    /// The offset after its last byte.
+    pub fn end(&self) -> u64 {
+        self.kept.back().map_or(self.released.end, |newest| newest.end)
     }
 
     #[cfg(test)]
     pub fn batches(&self) -> impl Iterator<Item = &Batch> {
-        self.sent.iter().map(|sent| &sent.batch)
+        self.kept.iter().map(|sent| &sent.batch)
     }
 
     /// `before` is the connection's output before it was given the batch.
     pub fn push(&mut self, batch: Batch, before: Output) {
         // The connection's handlers may have queued a heartbeat ahead of it.
         let start = before.written + before.queued as u64;
-        let (end, size) = (start + batch.wire_len() as u64, batch.size());
-        self.size += size;
-        self.memory += size;
-        self.count += batch.count();
-        self.sent.push_back(Sent { batch, start, end, size });
+        self.keep(Sent { start, end: start + batch.wire_len() as u64, batch });
     }
 
-    /// Frees the bytes of the newest batch, which will never be sent again.
-    pub fn release_newest(&mut self) {
-        if let Some(sent) = self.sent.back_mut() {
-            self.memory -= sent.batch.size();
-            sent.batch.release_bytes();
-            self.memory += sent.batch.size();
+    /// Frees the bytes of every batch, and keeps only where their frames end.
+    pub fn release_bytes(&mut self) {
+        while let Some(Sent { batch, start, end }) = self.pop_through(u64::MAX) {
+            let spans = batch.frames().spans;
+            let first = spans.first().map_or(0, |first| first.wire().start);
+            let ends = spans.iter().map(|span| start + (span.wire().end - first) as u64);
+            self.released.extend(start, end, ends);
+            batch.recycle();
         }
     }
 
-    /// Lets go of the batches that end at or before `written`, and says how many frames they had.
-    pub fn confirm(&mut self, written: u64) -> usize {
-        let before = self.count;
-        while let Some(sent) = self.sent.pop_front_if(|sent| sent.end <= written) {
-            self.subtract(&sent);
+    /// Moves what ends at or before `offset` to `next`, which holds older frames. A kept batch moves whole.
+    pub fn move_through(&mut self, offset: u64, next: &mut Self) {
+        let (start, end) = (self.released.start, offset.min(self.released.end));
+        if start < end {
+            let frames = self.released.ends.partition_point(|&frame| frame <= end);
+            next.released.extend(start, end, self.released.ends.range(..frames).copied());
+            self.released.confirm(end);
+        }
+        while let Some(sent) = self.pop_through(offset) {
+            next.keep(sent);
+        }
+    }
+
+    /// Lets go of the batches that end at or before `offset`, and says how many frames they had.
+    pub fn confirm_batches(&mut self, offset: u64) -> usize {
+        let mut frames = self.released.confirm(offset);
+        while let Some(sent) = self.pop_through(offset) {
+            frames += sent.batch.count();
             sent.batch.recycle();
         }
-        before - self.count
+        frames
     }
 
-    /// The connection has ended at `written`. Says how many frames it had taken whole, and gives
-    /// the others to `unsent`, the newest batch first.
-    pub fn settle(&mut self, written: u64, mut unsent: impl FnMut(Batch)) -> usize {
-        let mut whole = 0;
-        while let Some(mut sent) = self.sent.pop_back() {
-            self.subtract(&sent);
-            let frames = written
-                .checked_sub(sent.start)
-                .map_or(0, |bytes| sent.batch.frames_within(bytes as usize));
-            whole += frames;
-            sent.batch.consume(frames);
-            if sent.batch.count() > 0 {
-                unsent(sent.batch);
-            }
-        }
-        whole
+    /// The same, and also the whole frames of the batch that `offset` lies in.
+    pub fn confirm(&mut self, offset: u64) -> usize {
+        let frames = self.confirm_batches(offset);
+        let Some(sent) = self.kept.front_mut().filter(|sent| sent.start < offset) else {
+            return frames;
+        };
+        let whole = sent.batch.frames_within((offset - sent.start) as usize);
+        sent.batch.consume(whole);
+        sent.start = sent.end - sent.batch.wire_len() as u64;
+        self.kept_count -= whole;
+        frames + whole
     }
 
-    /// How many of its bytes lie beyond `written`.
-    pub fn bytes_after(&self, written: u64) -> u64 {
-        self.sent.back().map_or(0, |newest| newest.end.saturating_sub(written))
+    /// Removes the newest of the batches whose bytes were kept.
+    pub fn take_newest(&mut self) -> Option<Batch> {
+        self.kept.pop_back().map(|sent| self.subtract(sent).batch)
     }
 
     #[inline]
     pub fn publish(&mut self, io: &mut impl Io) {
-        let bookkeeping = self.sent.len().saturating_sub(1) * size_of::<Sent>();
-        self.charge.update(io, self.size + bookkeeping, self.count, self.memory + bookkeeping);
+        let (size, count, memory) = (self.size(), self.count(), self.memory());
+        self.charge.update(io, size, count, memory);
     }
 
-    fn subtract(&mut self, sent: &Sent) {
-        self.size -= sent.size;
-        self.memory -= sent.batch.size();
-        self.count -= sent.batch.count();
+    fn keep(&mut self, sent: Sent) {
+        self.kept_size += sent.batch.size();
+        self.kept_count += sent.batch.count();
+        self.kept.push_back(sent);
+    }
+
+    fn pop_through(&mut self, offset: u64) -> Option<Sent> {
+        self.kept.pop_front_if(|sent| sent.end <= offset).map(|sent| self.subtract(sent))
+    }
+
+    fn subtract(&mut self, sent: Sent) -> Sent {
+        self.kept_size -= sent.batch.size();
+        self.kept_count -= sent.batch.count();
+        sent
+    }
+}
+
+impl Released {
+    fn extend(&mut self, start: u64, end: u64, ends: impl ExactSizeIterator<Item = u64>) {
+        if self.start == self.end {
+            self.start = start;
+        }
+        if self.ends.capacity() == 0 && ends.len() > 0 {
+            self.ends = buffer_pool::take::<Vec<u64>>().into();
+        }
+        self.ends.extend(ends);
+        self.end = end;
+    }
+
+    fn confirm(&mut self, offset: u64) -> usize {
+        self.start = offset.clamp(self.start, self.end);
+        let frames = self.ends.partition_point(|&end| end <= offset);
+        self.ends.drain(..frames);
+        if frames > 0 && self.ends.is_empty() {
+            buffer_pool::give(Vec::from(std::mem::take(&mut self.ends)));
+        }
+        frames
     }
 }

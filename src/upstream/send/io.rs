@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::engine::{ChannelId, FramingId, Message};
+use crate::engine::{AckState, Channel, ChannelId, FramingId, Message};
 use crate::stats::CloseReason;
 use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::pool::Pool;
@@ -47,6 +47,21 @@ pub struct Output {
     pub accepts_writes: bool,
 }
 
+/// How far a connection has got.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Progress {
+    /// The bytes that the kernel has taken.
+    pub written: u64,
+    /// The last of those, which the server has not acknowledged.
+    pub unacknowledged: usize,
+}
+
+impl From<&Channel> for Progress {
+    fn from(channel: &Channel) -> Self {
+        Self { written: channel.totals().bytes_out, unacknowledged: channel.unacknowledged() }
+    }
+}
+
 /// A connection that a sender wants. It is answered by `Sender::link_opened` or `Sender::link_lost`.
 pub struct ConnectRequest<'a> {
     pub sender: SenderKey,
@@ -69,14 +84,19 @@ pub trait Io {
     fn connect(&mut self, request: ConnectRequest<'_>) -> ConnectHandle;
     fn cancel_connect(&mut self, handle: &ConnectHandle);
     fn report_failure(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &std::io::Error);
+    fn eject(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &std::io::Error);
 
     /// `None` once the connection has gone.
     fn output(&self, channel: ChannelId) -> Option<Output>;
+    /// This takes system calls. Connections other than TCP have nothing unacknowledged.
+    fn ack_state(&self, channel: ChannelId) -> AckState;
+    /// Stops the kernel from giving up on a silent peer, or lets it again.
+    fn set_waits_for_ever(&mut self, channel: ChannelId, waits: bool);
     /// Gives the kernel as much as it takes now, and queues the rest.
     fn write(&mut self, channel: ChannelId, message: Message<'_>);
     /// Closes in order, after what is queued has been written.
     fn close(&mut self, channel: ChannelId, reason: CloseReason);
-    /// Closes at once, and writes nothing more.
+    /// Resets the connection, so that nothing more of it reaches the server.
     fn abort(&mut self, channel: ChannelId, reason: CloseReason);
 
     fn poll_soon(&mut self, sender: SenderKey);
@@ -84,4 +104,9 @@ pub trait Io {
     fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId);
     /// Tells a paused client to offer its frames again.
     fn wake_client(&mut self, client: ChannelId);
+
+    fn progress(&self, channel: ChannelId) -> Progress {
+        let written = self.output(channel).unwrap_or_default().written;
+        Progress { written, unacknowledged: self.ack_state(channel).unacknowledged }
+    }
 }

@@ -4,12 +4,13 @@ use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::connection_copy::CopyConnection;
 use super::io::SenderKey;
 use super::producer::{Producer, SharedSender, Source};
 use super::registry::{self, Entry, Registry};
 use super::sender::Sender;
-use crate::engine::{Channel, ChannelId, EventLoop};
-use crate::stats::Dropped;
+use crate::engine::{Channel, ChannelId, CloseMode, EventLoop};
+use crate::stats::{CloseReason, Dropped};
 use crate::upstream::hashing::client_slot;
 use crate::upstream::pool::{Pool, Watcher};
 use crate::upstream::server_list::ServerProtocol;
@@ -85,6 +86,20 @@ pub fn is_stopping(event_loop: &mut EventLoop) -> bool {
 /// After [`stop`], whether any frames on this loop are still to be written.
 pub fn is_busy(event_loop: &mut EventLoop) -> bool {
     !event_loop.local::<Registry>().senders.borrow().is_empty()
+}
+
+/// Frees the memory that mirrors hold, so that no client need be closed for it.
+pub fn drop_copies(event_loop: &mut EventLoop) {
+    for entry in registry::entries(event_loop) {
+        entry.shared.sender.borrow_mut().drop_copies(event_loop);
+    }
+    let is_behind =
+        |channel: &Channel| channel.queued() > 0 && channel.attribute::<CopyConnection>().is_some();
+    let behind: Vec<_> =
+        event_loop.channels().filter(|(_, channel)| is_behind(channel)).map(|(id, _)| id).collect();
+    behind
+        .into_iter()
+        .for_each(|id| event_loop.close(id, CloseReason::BufferLimit, CloseMode::Abort));
 }
 
 /// The time for flushing is over. Counts and logs what is left.

@@ -1,23 +1,21 @@
 //! One connection to one server, and the frames that wait for it. A link never chooses its server.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::accounting::count_written;
+use super::batch::Batch;
+use super::delivery::Delivery;
 use super::frame_queue::FrameQueue;
-use super::in_flight::InFlight;
-use super::io::{Io, LinkId};
+use super::io::{Io, LinkId, Progress};
+use super::reconnect::{Loss, Reconnect};
 use crate::engine::{ChannelId, Message, buffer_pool};
 use crate::stats::CloseReason;
 use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::frame_encoder::pack_lines;
 use crate::upstream::gauge::Gauge;
-use crate::upstream::health::{FIRST_BACKOFF, LONGEST_BACKOFF};
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
-
-/// How long a draining link's server has to take the rest of the batch in flight.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
 enum State {
     /// Waiting to connect. A new link waits until now.
@@ -25,41 +23,54 @@ enum State {
         until: Instant,
     },
     Connecting(ConnectHandle),
-    Open {
-        channel: ChannelId,
-        since: Instant,
-    },
-    /// It finishes the batch in flight, begins no other, and then closes.
-    Draining {
-        channel: ChannelId,
-        deadline: Instant,
-    },
+    Open(Connection, Trial),
+    /// It writes what it holds, waits until that is acknowledged, and then closes.
+    Draining(Connection),
     Closed,
 }
 
-/// What is to become of unsent frames when the connection is lost.
+#[derive(Clone, Copy)]
+pub struct Connection {
+    pub channel: ChannelId,
+    pub peer: Option<IpAddr>,
+    pub since: Instant,
+    /// The server's count of outages when this opened.
+    pub outages: u32,
+}
+
+/// What an open connection has still to show.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum OnLoss {
-    /// The link keeps the bytes in flight, and so gives its connection one batch at a time.
-    Requeue,
-    /// The link gives its connection everything at once, and keeps only the frames' boundaries.
-    Drop,
+enum Trial {
+    Passed,
+    /// It gets no frames unless it stays open until then.
+    Probation {
+        until: Instant,
+    },
+    /// UDP has no connect that can fail. So one datagram goes ahead alone, and is queued again if an
+    /// ICMP error comes back by the end of the wait that it starts.
+    FirstDatagram {
+        until: Option<Instant>,
+    },
 }
 
 pub struct Link {
     id: LinkId,
     server: Arc<Server>,
     state: State,
-    on_loss: OnLoss,
+    /// Whether unsent frames outlive the connection. If so, the link keeps their bytes, and gives the
+    /// connection one batch at a time. If not, it gives the connection everything at once.
+    requeues: bool,
     max_datagram: Option<usize>,
     queue: FrameQueue,
-    in_flight: InFlight,
+    delivery: Delivery,
+    reconnect: Reconnect,
     /// The size at which `queue` is full, given what other workers hold for this server.
     limit: usize,
-    /// Set from a failure until the next connect that works. A new link is not lost, and is given
+    /// Set from a failure until a connection may be used. A new link is not lost, and is given
     /// frames before it has connected, so that the first keys hash as all later ones do.
     is_lost: bool,
-    next_backoff: Duration,
+    /// Whether the server has been silent for `ack_timeout`, and the connection is kept even so.
+    is_waiting_out: bool,
     last_progress: Instant,
 }
 
@@ -76,8 +87,9 @@ impl Link {
         channel: ChannelId,
         now: Instant,
     ) -> Self {
-        let state = State::Open { channel, since: now };
-        Self { state, on_loss: OnLoss::Drop, ..Self::new(server, gauge, now) }
+        let connection = Connection { channel, peer: None, since: now, outages: 0 };
+        let state = State::Open(connection, Trial::Passed);
+        Self { state, requeues: false, ..Self::new(server, gauge, now) }
     }
 
     fn new(server: &Arc<Server>, gauge: &Arc<Gauge>, now: Instant) -> Self {
@@ -85,13 +97,14 @@ impl Link {
             id: LinkId::unique(),
             server: server.clone(),
             state: State::Backoff { until: now },
-            on_loss: OnLoss::Requeue,
+            requeues: true,
             max_datagram: None,
             queue: FrameQueue::charged_to(gauge),
-            in_flight: InFlight::charged_to(gauge),
+            delivery: Delivery::new(server, gauge, now),
+            reconnect: Reconnect::new(),
             limit: 0,
             is_lost: false,
-            next_backoff: FIRST_BACKOFF,
+            is_waiting_out: false,
             last_progress: now,
         }
     }
@@ -104,42 +117,61 @@ impl Link {
         &self.server
     }
 
-    pub fn channel(&self) -> Option<ChannelId> {
+    pub fn connection(&self) -> Option<Connection> {
         match self.state {
-            State::Open { channel, .. } | State::Draining { channel, .. } => Some(channel),
+            State::Open(connection, _) | State::Draining(connection) => Some(connection),
             _ => None,
         }
+    }
+
+    pub fn channel(&self) -> Option<ChannelId> {
+        self.connection().map(|connection| connection.channel)
     }
 
     pub fn is_lost(&self) -> bool {
         self.is_lost
     }
 
+    pub fn is_draining(&self) -> bool {
+        matches!(self.state, State::Draining(_))
+    }
+
     pub fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed)
     }
 
-    /// When a backoff or the time for draining ends.
+    pub fn is_waiting_out(&self) -> bool {
+        self.is_waiting_out
+    }
+
+    /// When a backoff or a trial ends.
     pub fn deadline(&self) -> Option<Instant> {
         match self.state {
-            State::Backoff { until: deadline } | State::Draining { deadline, .. } => Some(deadline),
+            State::Backoff { until } | State::Open(_, Trial::Probation { until }) => Some(until),
+            State::Open(_, Trial::FirstDatagram { until }) => until,
             _ => None,
         }
     }
 
     #[inline]
-    pub fn has_progressed_since(&self, time: Instant) -> bool {
-        self.last_progress > time
+    pub fn last_progress(&self) -> Instant {
+        self.last_progress
     }
 
+    /// Whether the kernel has taken all that the link was given.
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.in_flight.is_empty()
+    pub fn is_written(&self) -> bool {
+        self.queue.is_empty() && self.delivery.is_written()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.delivery.is_empty()
+    }
+
+    /// The size of what the kernel has yet to take.
     #[inline]
     pub fn held(&self) -> usize {
-        self.queue.size() + self.in_flight.size()
+        self.queue.size() + self.delivery.unwritten_size()
     }
 
     /// The frames that have not been given to the connection.
@@ -149,8 +181,16 @@ impl Link {
     }
 
     #[cfg(test)]
-    pub fn batches(&self) -> impl Iterator<Item = &super::batch::Batch> {
-        self.in_flight.batches().chain(self.queue.batches())
+    pub fn queued(&self) -> &FrameQueue {
+        &self.queue
+    }
+
+    pub fn delivery(&self) -> &Delivery {
+        &self.delivery
+    }
+
+    pub fn set_resends(&mut self, resends: bool) {
+        self.delivery.set_resends(resends);
     }
 
     /// `limit` is the most that all workers together may hold for the server.
@@ -164,22 +204,22 @@ impl Link {
         self.limit.saturating_sub(self.queue.size())
     }
 
-    /// An empty link takes a frame of any size, so that no frame and no worker waits for ever.
+    /// A link that holds nothing takes a frame of any size, so that no frame and no worker waits for ever.
     #[inline(always)]
     pub fn has_room(&self, size: usize) -> bool {
-        self.queue.size() + size <= self.limit || self.is_empty()
+        self.queue.size() + size <= self.limit || self.is_written()
     }
 
     #[inline]
     pub fn has_full_batch_ready(&self) -> bool {
-        self.queue.has_sealed() && self.in_flight.is_empty()
+        self.queue.has_sealed() && self.delivery.is_written()
     }
 
-    /// Brings the server's gauge and the loop's budget up to date.
+    /// Brings the server's gauges and the loop's budget up to date.
     #[inline]
     pub fn publish(&mut self, io: &mut impl Io) {
         self.queue.publish(io);
-        self.in_flight.publish(io);
+        self.delivery.publish(io);
     }
 
     /// Calls `connect` if the backoff has ended.
@@ -189,22 +229,36 @@ impl Link {
         }
     }
 
-    pub fn opened(&mut self, channel: ChannelId, now: Instant) {
-        self.state = State::Open { channel, since: now };
-        (self.is_lost, self.last_progress) = (false, now);
+    pub fn opened(&mut self, channel: ChannelId, peer: Option<IpAddr>, now: Instant) {
+        let trial = match self.reconnect.probation() {
+            Some(length) => Trial::Probation { until: now + length },
+            None if self.server.address.is_datagram() => Trial::FirstDatagram { until: None },
+            None => Trial::Passed,
+        };
+        let outages = self.server.health.outages();
+        self.state = State::Open(Connection { channel, peer, since: now, outages }, trial);
+        (self.is_lost, self.last_progress) = (matches!(trial, Trial::Probation { .. }), now);
+    }
+
+    /// Ends a trial whose time is up. True if the link was lost until now.
+    pub fn end_trial_if_due(&mut self, now: Instant) -> bool {
+        let is_due = self.deadline().is_some_and(|until| until <= now);
+        let (State::Open(_, trial), true) = (&mut self.state, is_due) else { return false };
+        *trial = Trial::Passed;
+        self.reconnect.end_probation();
+        std::mem::take(&mut self.is_lost)
     }
 
     /// Writes until the queue is empty or the server takes no more. If this call left output with
     /// the connection, it returns the channel, and [`Self::confirm_written`] is due once that has flushed.
     pub fn write(&mut self, io: &mut impl Io, pool: &Pool) -> Option<ChannelId> {
-        let State::Open { channel, .. } = self.state else { return None };
-        let was_idle = self.in_flight.is_empty();
-        while !self.queue.is_empty() && (self.in_flight.is_empty() || self.on_loss == OnLoss::Drop)
-        {
+        let channel = self.channel().filter(|_| !self.is_lost)?;
+        let was_written = self.delivery.is_written();
+        while !self.queue.is_empty() && (self.delivery.is_written() || !self.requeues) {
             let Some(before) = io.output(channel).filter(|output| output.accepts_writes) else {
                 break;
             };
-            let Some(batch) = self.queue.pop() else { break };
+            let Some(batch) = self.next_batch(io.now()) else { break };
             match self.max_datagram {
                 Some(most) => {
                     let mut datagrams = buffer_pool::take();
@@ -214,97 +268,122 @@ impl Link {
                 }
                 None => io.write(channel, batch.message()),
             }
-            self.in_flight.push(batch, before);
+            self.delivery.push(batch, before, io.now());
             self.confirm_written(io, pool);
-            if self.on_loss == OnLoss::Drop {
-                self.in_flight.release_newest();
+            if !self.requeues {
+                self.delivery.release_unwritten();
             }
         }
-        (was_idle && !self.in_flight.is_empty()).then_some(channel)
+        (was_written && !self.delivery.is_written()).then_some(channel)
     }
 
-    /// Counts the batches that the kernel has taken whole, and lets go of them.
+    /// Notes what the kernel has taken.
     pub fn confirm_written(&mut self, io: &impl Io, pool: &Pool) {
-        let channel = self.channel().filter(|_| !self.in_flight.is_empty());
-        let Some(output) = channel.and_then(|channel| io.output(channel)) else { return };
-        let written = match output.accepts_writes && output.queued == 0 {
-            true => u64::MAX,
-            // A count of bytes does not tell which datagrams have gone, since some may be empty.
-            false if self.server.address.is_datagram() => return,
-            false => output.written,
+        let (State::Open(connection, Trial::Passed) | State::Draining(connection)) = self.state
+        else {
+            return;
         };
-        let before = self.in_flight.size();
-        count_written(pool, &self.server, self.in_flight.confirm(written));
-        if self.in_flight.size() < before {
+        let before = self.delivery.unwritten_size();
+        self.delivery.confirm_written(io, pool, connection.channel);
+        if self.delivery.unwritten_size() < before {
             self.last_progress = io.now();
         }
     }
 
-    /// The connect has failed, or the connection has ended with `written` bytes taken by the kernel.
-    pub fn lost(&mut self, pool: &Pool, written: u64, now: Instant) {
-        self.requeue_unsent(pool, written);
-        self.is_lost = true;
-        match self.state {
-            State::Draining { .. } | State::Closed => return self.state = State::Closed,
-            // A server that accepts and hangs up is not redialled any faster than one that refuses.
-            State::Open { since, .. } if now - since >= LONGEST_BACKOFF => {
-                self.next_backoff = FIRST_BACKOFF
-            }
-            _ => {}
+    /// Notes what the server has acknowledged.
+    pub fn check_acks(&mut self, io: &impl Io, pool: &Pool) {
+        if let Some(channel) = self.channel() {
+            self.delivery.check_acks(io, pool, channel);
         }
-        self.state = State::Backoff { until: now + self.next_backoff };
-        self.next_backoff = (self.next_backoff * 2).min(LONGEST_BACKOFF);
     }
 
-    /// Takes the link out of use. The caller takes the queue, and calls [`Self::finish_draining`]
-    /// until the link has closed.
+    /// Keeps the kernel from giving up on a silent server, or lets it again.
+    pub fn set_waiting_out(&mut self, io: &mut impl Io, waits: bool) {
+        self.is_waiting_out = waits;
+        self.channel().into_iter().for_each(|channel| io.set_waits_for_ever(channel, waits));
+    }
+
+    /// The connect has failed, or the connection has ended. Returns how long that had been open, if
+    /// the server is failing because it hangs up unread.
+    pub fn lost(
+        &mut self,
+        pool: &Pool,
+        mut end: Progress,
+        loss: Loss<'_>,
+        now: Instant,
+    ) -> Option<Duration> {
+        if let Loss::Error(error) = loss {
+            self.reconnect.note_error(error);
+            if let State::Open(_, Trial::FirstDatagram { .. }) = self.state {
+                end = Progress::default();
+            }
+        }
+        let had_unacknowledged = self.delivery.requeue_unsent(pool, end, &mut self.queue);
+        let lifetime = self.connection().map(|connection| now - connection.since);
+        (self.is_lost, self.is_waiting_out) = (true, false);
+        if self.is_draining() || self.is_closed() {
+            self.state = State::Closed;
+            return None;
+        }
+        self.state = State::Backoff { until: now + self.reconnect.backoff(lifetime) };
+        let left_unread = match loss {
+            Loss::ServerReset => true,
+            Loss::ServerClosed => had_unacknowledged,
+            Loss::Error(_) | Loss::Local => return None,
+        };
+        lifetime.filter(|&open| self.reconnect.note_hang_up(open, left_unread, &self.server.health))
+    }
+
+    /// Takes the link out of use. The caller takes from the queue what this connection need not write.
     pub fn drain(&mut self, io: &mut impl Io, pool: &Pool) {
         match self.state {
-            State::Open { channel, .. } => {
-                self.state = State::Draining { channel, deadline: io.now() + DRAIN_TIMEOUT }
-            }
+            State::Open(connection, _) if !self.is_lost => self.state = State::Draining(connection),
             _ => self.close(io, pool, CloseReason::Finished),
         }
     }
 
-    pub fn finish_draining(&mut self, io: &mut impl Io, pool: &Pool) {
-        self.confirm_written(io, pool);
-        if self.in_flight.is_empty() || self.deadline().is_some_and(|end| end <= io.now()) {
-            self.close(io, pool, CloseReason::ServerDown);
-        }
-    }
-
-    /// Closes now. If a batch is in flight, the connection is reset for `reason`, and the unsent
-    /// frames are back in the queue.
+    /// Closes now, and the unsent frames are back in the queue. The connection ends in order, so that
+    /// the kernel can still deliver what it has, unless that would leave a frame unfinished.
     pub fn close(&mut self, io: &mut impl Io, pool: &Pool, reason: CloseReason) {
-        match std::mem::replace(&mut self.state, State::Closed) {
-            State::Open { channel, .. } | State::Draining { channel, .. } => {
-                if self.in_flight.is_empty() {
-                    return io.close(channel, CloseReason::Finished);
-                }
-                let written = io.output(channel).unwrap_or_default().written;
-                io.abort(channel, reason);
-                self.requeue_unsent(pool, written);
+        self.confirm_written(io, pool);
+        if let State::Connecting(handle) = &self.state {
+            io.cancel_connect(handle);
+        } else if let Some(channel) = self.channel() {
+            let end = io.progress(channel);
+            match self.delivery.is_written() {
+                true => io.close(channel, CloseReason::Finished),
+                false => io.abort(channel, reason),
             }
-            State::Connecting(handle) => io.cancel_connect(&handle),
-            State::Backoff { .. } | State::Closed => {}
+            self.delivery.requeue_unsent(pool, end, &mut self.queue);
         }
-    }
-
-    /// For a connection that has ended at `written`. Discards what is left, and says how many frames
-    /// that was, and how many bytes of it the connection had been given.
-    #[must_use]
-    pub fn drop_unsent(&mut self, pool: &Pool, written: u64) -> (usize, u64) {
-        let (mut frames, bytes) = (self.queue.clear(), self.in_flight.bytes_after(written));
-        let whole = self.in_flight.settle(written, |batch| frames += batch.count());
-        count_written(pool, &self.server, whole);
         self.state = State::Closed;
-        (frames, bytes)
     }
 
-    /// A frame that was only partly written is queued again, whole.
-    fn requeue_unsent(&mut self, pool: &Pool, written: u64) {
-        let whole = self.in_flight.settle(written, |batch| self.queue.push_front(batch));
-        count_written(pool, &self.server, whole);
+    /// For a link that does not requeue, whose connection has ended. Discards what is unwritten, and
+    /// says how many frames that was, and how many bytes of it the connection had been given.
+    #[must_use]
+    pub fn drop_unsent(&mut self, pool: &Pool, end: Progress) -> (usize, u64) {
+        self.delivery.requeue_unsent(pool, end, &mut self.queue);
+        let (frames, bytes) = self.delivery.discard_unwritten(end.written);
+        self.state = State::Closed;
+        (frames + self.queue.clear(), bytes)
+    }
+
+    fn next_batch(&mut self, now: Instant) -> Option<Batch> {
+        let mut batch = self.queue.pop()?;
+        let State::Open(_, Trial::FirstDatagram { until }) = &mut self.state else {
+            return Some(batch);
+        };
+        *until = Some(now + self.reconnect.datagram_wait());
+        let frames = self.max_datagram.map_or(1, |most| {
+            let mut datagrams = Vec::new();
+            pack_lines(batch.frames(), most, &mut datagrams);
+            batch.frames_within(datagrams.first().map_or(0, |first| first.wire().len()))
+        });
+        let first = batch.split_off_front(frames);
+        if batch.count() > 0 {
+            self.queue.push_front(batch);
+        }
+        Some(first)
     }
 }

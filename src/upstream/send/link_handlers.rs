@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::io::{LinkId, SenderKey};
+use super::io::{LinkId, Progress, SenderKey};
+use super::reconnect::Loss;
 use super::registry::with_sender;
 use crate::engine::{CloseMode, Context, Edit, Event, HandlerRole, Inbound, Message, Pipeline};
 use crate::stats::{CloseReason, Stat};
@@ -47,35 +48,23 @@ impl LinkEvents {
 
 impl Inbound for LinkEvents {
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
-        let error = match event {
-            // A server that has hung up may never read what follows.
-            Event::InputClosed => return ctx.close(CloseReason::ServerClosed, CloseMode::Graceful),
+        let loss = match event {
+            Event::InputClosed | Event::Inactive(CloseReason::ServerClosed) => Loss::ServerClosed,
             // A refused datagram is all that UDP has for a failed connect.
-            Event::Error(error) if ctx.channel().is_datagram() => Some(error),
-            Event::Inactive(reason) => {
-                log_unacknowledged(ctx, reason);
-                None
-            }
+            Event::Error(error) if ctx.channel().is_datagram() => Loss::Error(error),
+            Event::Inactive(CloseReason::ServerReset) => Loss::ServerReset,
+            Event::Inactive(_) => Loss::Local,
             _ => return,
         };
         let Some(key) = self.sender.take() else { return };
-        // The unsent rest is about to be sent again, so it must not go out here too.
+        let end = Progress::from(ctx.channel());
         if ctx.channel().queued() > 0 {
+            // The unsent rest is about to be queued again, so it must not go out here too.
             ctx.close(CloseReason::ServerDown, CloseMode::Immediate);
+        } else if let Event::InputClosed = event {
+            // A server that has hung up may never read what follows.
+            ctx.close(CloseReason::ServerClosed, CloseMode::Graceful);
         }
-        let written = ctx.channel().totals().bytes_out;
-        with_sender(ctx.event_loop, key, |sender, io| {
-            sender.link_lost(io, self.link, written, error)
-        });
-    }
-}
-
-/// Bytes that the kernel has taken count as written, but a reset from either side destroys them.
-fn log_unacknowledged(ctx: &mut Context<'_>, reason: CloseReason) {
-    let ends_in_order = reason == CloseReason::Finished && ctx.channel().queued() == 0;
-    let bytes = if ends_in_order { 0 } else { ctx.event_loop.notice_slow_reader(ctx.id()) };
-    if bytes > 0 {
-        let server = ctx.channel().group().name();
-        tracing::warn!(%server, %reason, bytes, "written bytes were not acknowledged, and may be lost");
+        with_sender(ctx.event_loop, key, |sender, io| sender.link_lost(io, self.link, end, loss));
     }
 }

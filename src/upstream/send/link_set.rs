@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::io::{Io, LinkId};
+use super::io::{Io, LinkId, SenderKey};
 use super::link::Link;
+use crate::stats::CloseReason;
 use crate::upstream::balancer::Candidate;
-use crate::upstream::options::{Balance, Unavailable};
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::{HealthSnapshot, ServerList};
 
@@ -23,7 +23,6 @@ pub struct LinkSet {
     /// Whether a link has been lost or opened since the last refresh.
     is_stale: bool,
     has_server: bool,
-    expects_server: bool,
 }
 
 impl LinkSet {
@@ -37,7 +36,6 @@ impl LinkSet {
             renewals: 0,
             is_stale: true,
             has_server: false,
-            expects_server: false,
         }
     }
 
@@ -61,19 +59,18 @@ impl LinkSet {
         self.active.iter().chain(&self.draining)
     }
 
+    pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.active.iter_mut().chain(&mut self.draining)
+    }
+
     pub fn find(&mut self, id: LinkId) -> Option<&mut Link> {
-        self.active.iter_mut().chain(&mut self.draining).find(|link| link.id() == id)
+        self.all_mut().find(|link| link.id() == id)
     }
 
     /// Whether new frames can be put into queues.
     #[inline]
     pub fn has_server(&self) -> bool {
         self.has_server
-    }
-
-    /// Whether some server is neither ejected nor disconnected.
-    pub fn expects_server(&self) -> bool {
-        self.expects_server
     }
 
     pub fn is_draining(&self) -> bool {
@@ -95,50 +92,61 @@ impl LinkSet {
         if self.active.is_empty() || !Arc::ptr_eq(&before.server_list, self.server_list()) {
             self.follow_server_list(io, pool, &before.server_list);
         }
+        self.replace_outdated(io, pool);
+        let resends = self.server_list().options.resend;
+        self.all_mut().for_each(|link| link.set_resends(resends));
         let (snapshot, options) = (&self.snapshot, &self.snapshot.server_list.options);
         // Keep using an open connection when failed connects have marked every server down.
         let trusts_connections = snapshot.is_all_down() && options.health.is_none();
-        let serves = self.active.iter().zip(&snapshot.serves).map(|(link, &serves)| {
-            !link.is_lost() && (serves || (trusts_connections && link.channel().is_some()))
-        });
-        self.serves = serves.collect();
-        self.has_server = self.serves.contains(&true)
-            || options.balance == Balance::Hash
-                && (0..self.active.len()).any(|at| self.is_target(at));
-        self.expects_server =
-            self.active.iter().any(|link| !link.is_lost() && link.server().is_up());
+        let works = |link: &Link| {
+            link.channel().is_some()
+                && !link.is_waiting_out()
+                && !link.server().health.is_held_down()
+        };
+        let serves = self.active.iter().zip(&snapshot.serves);
+        self.serves = serves
+            .map(|(link, &serves)| {
+                !link.is_lost() && (serves || (trusts_connections && works(link)))
+            })
+            .collect();
+        self.has_server = (0..self.active.len()).any(|index| self.is_target(index));
         self.is_stale = false;
     }
 
     /// Whether new frames may be queued for an active link, even if it cannot write them now.
     pub fn is_target(&self, index: usize) -> bool {
         let ServerList { options, members, .. } = &**self.server_list();
-        let waits_for_server =
-            options.balance == Balance::All || options.unavailable == Unavailable::Queue;
         self.serves[index]
-            || (waits_for_server && members[index].backup == self.snapshot.on_backups)
+            || (options.waits_for_own_server() && members[index].backup == self.snapshot.on_backups)
     }
 
     pub fn targets(&self) -> Vec<Candidate> {
         self.server_list().candidates(|index| self.is_target(index))
     }
 
-    /// Closes the draining links that have finished. Each one that has frames in its queue is given
-    /// to `take_queue`, with the active link to the same server if there is one.
-    pub fn finish_draining<I: Io>(
+    /// Gives each draining link that has frames in its queue to `take_queue`, with the active link to
+    /// the same server if there is one. The link writes what is left to it, and closes when it has.
+    pub fn finish_draining(
         &mut self,
-        io: &mut I,
+        io: &mut impl Io,
         pool: &Pool,
+        sender: SenderKey,
         mut take_queue: impl FnMut(&mut Link, Option<&mut Link>),
     ) {
         let mut successors = None;
         self.draining.retain_mut(|link| {
-            link.finish_draining(io, pool);
             if !link.queue().is_empty() {
                 let successors = successors.get_or_insert_with(|| positions(&self.active));
                 let position = successors.get(&Arc::as_ptr(link.server()).addr());
                 take_queue(link, position.map(|&at| &mut self.active[at]));
                 position.into_iter().for_each(|&at| self.active[at].publish(io));
+            }
+            link.confirm_written(io, pool);
+            link.write(io, pool)
+                .into_iter()
+                .for_each(|channel| io.poll_when_flushed(sender, channel));
+            if link.is_empty() {
+                link.close(io, pool, CloseReason::Finished);
             }
             link.publish(io);
             !link.is_closed()
@@ -148,8 +156,25 @@ impl LinkSet {
     /// Removes every link.
     pub fn take_all(&mut self) -> impl Iterator<Item = Link> {
         self.serves.clear();
-        (self.has_server, self.expects_server) = (false, false);
+        self.has_server = false;
         self.active.drain(..).chain(self.draining.drain(..))
+    }
+
+    /// A connection is not trusted once its server is back from an outage, since the server may have
+    /// forgotten it. Nor is one to an address that the server's name no longer has.
+    fn replace_outdated(&mut self, io: &mut impl Io, pool: &Pool) {
+        let ServerList { options, members, .. } = &*self.snapshot.server_list;
+        for (link, member) in self.active.iter_mut().zip(members) {
+            let (Some(connection), server) = (link.connection(), &member.server) else { continue };
+            if (server.is_up() && connection.outages != server.health.outages())
+                || connection.peer.is_some_and(|peer| member.has_left(peer))
+            {
+                let fresh = Link::shared(server, options.max_datagram.map(|size| size.0), io.now());
+                let mut outdated = std::mem::replace(link, fresh);
+                outdated.drain(io, pool);
+                self.draining.push(outdated);
+            }
+        }
     }
 
     fn follow_server_list(&mut self, io: &mut impl Io, pool: &Pool, before: &ServerList) {

@@ -5,12 +5,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::io::{ConnectRequest, Io, Output, SenderKey};
+use super::io::{ConnectRequest, Io, Output, Progress, SenderKey};
 use super::link_handlers::{LinkEvents, discard_replies};
 use super::producer::SharedSender;
+use super::reconnect::Loss;
 use super::registry::{self, with_sender};
 use super::sender::Sender;
-use crate::engine::{ChannelId, CloseMode, EventLoop, Message, Pipeline, TurnEnd};
+use crate::engine::{
+    AckState, Channel, ChannelId, CloseMode, EventLoop, Message, Pipeline, TurnEnd,
+};
 use crate::stats::CloseReason;
 use crate::upstream::connect::dial::{ConnectHandle, Dial};
 use crate::upstream::monitor;
@@ -60,7 +63,7 @@ impl Io for EventLoop {
             pool: pool.clone(),
             server_list: request.server_list.clone(),
             member,
-            bootstrap: None,
+            bootstrap: Some(request.server_list.members[member].bootstrap.to_shared()),
             client: None,
             handle: handle.clone(),
         };
@@ -71,11 +74,14 @@ impl Io for EventLoop {
                 discard_replies(&mut pipeline, &pool);
                 pipeline.add("link", LinkEvents::new(key, link));
                 dialled.start(event_loop, pipeline);
+                let peer = event_loop.channel(dialled.id).and_then(|channel| channel.peer().0);
                 // Only now, so that no frame is written before the handlers are in place.
-                with_sender(event_loop, key, |sender, io| sender.link_opened(io, link, dialled.id));
+                with_sender(event_loop, key, |sender, io| {
+                    sender.link_opened(io, link, dialled.id, peer.map(|peer| peer.ip()))
+                });
             }
             Err(error) => with_sender(event_loop, key, |sender, io| {
-                sender.link_lost(io, link, 0, Some(&error))
+                sender.link_lost(io, link, Progress::default(), Loss::Error(&error))
             }),
         });
         handle
@@ -87,6 +93,18 @@ impl Io for EventLoop {
 
     fn report_failure(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &io::Error) {
         monitor::report_failure(self, pool, server, error);
+    }
+
+    fn eject(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &io::Error) {
+        monitor::eject(self, pool, server, error);
+    }
+
+    fn ack_state(&self, channel: ChannelId) -> AckState {
+        self.channel(channel).map(Channel::ack_state).unwrap_or_default()
+    }
+
+    fn set_waits_for_ever(&mut self, channel: ChannelId, waits: bool) {
+        self.channel(channel).inspect(|channel| channel.set_waits_for_ever(waits));
     }
 
     #[inline]
@@ -108,7 +126,7 @@ impl Io for EventLoop {
     }
 
     fn abort(&mut self, channel: ChannelId, reason: CloseReason) {
-        EventLoop::close(self, channel, reason, CloseMode::Immediate);
+        EventLoop::close(self, channel, reason, CloseMode::Abort);
     }
 
     fn poll_soon(&mut self, sender: SenderKey) {

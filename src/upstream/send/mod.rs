@@ -2,14 +2,17 @@
 //!
 //! A client's [`Producer`] gives frames to its loop's `Sender`. That encodes each frame once, into the
 //! [`FrameQueue`] of the `Link` that the balancer picks. The frame stays there until the kernel has
-//! taken all of it, so the frames of a lost server can go to the others whole.
+//! taken all of it, so the frames of a lost server can go to the others whole. It counts as written
+//! once the server has acknowledged it.
 //!
 //! Only `loop_io`, `link_handlers`, `registry` and `lifecycle` know the event loop. The rest reaches
 //! time and sockets through `Io`.
 
 mod accounting;
+mod acks;
 mod batch;
 mod connection_copy;
+mod delivery;
 mod distributor;
 mod frame_queue;
 mod in_flight;
@@ -21,6 +24,7 @@ mod link_set;
 mod loop_io;
 mod overflow;
 mod producer;
+mod reconnect;
 mod registry;
 mod sender;
 #[cfg(test)]
@@ -28,9 +32,10 @@ mod tests;
 mod waiters;
 mod wakeup;
 
-pub use connection_copy::ConnectionCopy;
+pub use connection_copy::{ConnectionCopy, CopyConnection};
+pub use delivery::ACK_INTERVAL;
 pub use frame_queue::FrameQueue;
-pub use lifecycle::{abandon, close_unused, is_busy, is_stopping, producer, stop};
+pub use lifecycle::{abandon, close_unused, drop_copies, is_busy, is_stopping, producer, stop};
 pub use link_handlers::discard_replies;
 pub use loop_io::RoomAvailable;
 pub use producer::{Producer, Source};

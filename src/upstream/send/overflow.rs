@@ -22,14 +22,12 @@ pub enum WhenFull {
 pub enum NoRoom {
     /// The queue that the frame belongs in is full, or a mirror has used its share of memory.
     QueueFull,
-    /// Under `all`, the queue of a server that is down is full.
+    /// Under `all`, the queue of a server that is down is full, and another server can take the frame.
     CopyForDownServer,
-    /// No server takes frames now, or older frames are still waiting for one.
-    NoQueue {
-        /// Whether some server is neither ejected nor disconnected, such as a backup that is about to serve.
-        expects_server: bool,
-        can_keep: bool,
-    },
+    /// Older frames are still waiting for room in the queues.
+    Backlog { can_keep: bool },
+    /// No server takes frames now.
+    NoServer { can_keep: bool },
     /// The sender has closed its links for good.
     Stopped,
 }
@@ -55,13 +53,21 @@ pub fn decide(when_full: WhenFull, no_room: NoRoom) -> Action {
         (_, NoRoom::Stopped) => Action::Drop(Dropped::Shutdown),
         // The servers that are up must not wait for it.
         (_, NoRoom::CopyForDownServer) => Action::Drop(Dropped::QueueFull),
+        (WhenFull::Keep, _) | (_, NoRoom::NoServer { can_keep: true }) => Action::Keep,
         (WhenFull::Refuse, _) => Action::Refuse,
-        (WhenFull::Keep, _) => Action::Keep,
-        (WhenFull::Drop, NoRoom::NoQueue { expects_server: true, can_keep: true }) => Action::Keep,
-        (WhenFull::Drop, NoRoom::NoQueue { expects_server: false, .. }) => {
-            Action::Drop(Dropped::NoServer)
-        }
+        (WhenFull::Drop, NoRoom::Backlog { can_keep: true }) => Action::Keep,
+        (WhenFull::Drop, NoRoom::NoServer { .. }) => Action::Drop(Dropped::NoServer),
         (WhenFull::Drop, _) => Action::Drop(Dropped::QueueFull),
+    }
+}
+
+/// The size at which the frames that wait for any server are too many. `capacity` is that of all queues.
+pub fn unassigned_limit(when_full: WhenFull, capacity: usize, is_over_budget: bool) -> usize {
+    match when_full {
+        _ if is_over_budget => 0,
+        // A client is paused because these frames have reached the capacity, and may then be closed.
+        WhenFull::Keep => capacity.saturating_mul(2),
+        _ => capacity,
     }
 }
 

@@ -96,7 +96,7 @@ impl Producer {
     /// Hands the refused frames of a client that has closed to the sender.
     pub fn close(mut self, io: &mut impl Io) {
         // Asked once for all of them, so that they all arrive, however small the queue.
-        let can_keep = self.shared.sender.borrow().can_keep(io);
+        let can_keep = self.shared.sender.borrow().unassigned_room(io, WhenFull::Keep) > 0;
         self.offer_refused(io, if can_keep { WhenFull::Keep } else { WhenFull::Drop });
         self.shared.sender.borrow_mut().wake(io);
     }

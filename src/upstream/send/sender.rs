@@ -1,19 +1,22 @@
 //! Sends the frames of all clients on one loop to the servers of one pool.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::accounting::{DroppedBy, Tally, count_dropped, count_received};
-use super::batch::{Batch, Content};
+use super::acks::{self, AckPolicy};
+use super::batch::{Batch, Content, FRAME_OVERHEAD};
 use super::distributor::{Distributor, TURN_TIMEOUT};
 use super::frame_queue::FrameQueue;
-use super::io::{ConnectRequest, Io, LinkId, SenderKey};
+use super::io::{ConnectRequest, Io, LinkId, Progress, SenderKey};
 use super::link::Link;
 use super::link_set::LinkSet;
 use super::overflow::{self, Action, NoRoom, WhenFull};
+use super::reconnect::Loss;
 use super::waiters::Waiters;
 use super::wakeup::Wakeup;
-use crate::engine::{ChannelId, Frames};
+use crate::engine::{ChannelId, Frames, Span};
 use crate::stats::{CloseReason, Dropped};
 use crate::upstream::connect::dial::is_shortage;
 use crate::upstream::hashing::Slot;
@@ -131,14 +134,7 @@ impl Sender {
             tally.commit(&self.pool);
         }
         if taken < frames.len() {
-            let no_room = match self.life {
-                Life::Closed => NoRoom::Stopped,
-                _ => NoRoom::NoQueue {
-                    expects_server: self.links.expects_server(),
-                    can_keep: self.can_keep(io),
-                },
-            };
-            taken += self.overflow(io, frames.starting_at(taken), origin, when_full, no_room);
+            taken += self.keep_or_overflow(io, frames.starting_at(taken), origin, when_full);
         }
         // Written now, a full batch is still in the processor's cache.
         if self.links.active().iter().any(Link::has_full_batch_ready) {
@@ -170,9 +166,24 @@ impl Sender {
         frames.len()
     }
 
-    /// Whether the unassigned frames of all workers are within the pool's capacity.
-    pub fn can_keep(&self, io: &impl Io) -> bool {
-        self.pool.unassigned.bytes() < self.pool.capacity() && !io.is_over_budget()
+    /// How much more may wait for any server, on all workers together.
+    pub fn unassigned_room(&self, io: &impl Io, when_full: WhenFull) -> usize {
+        overflow::unassigned_limit(when_full, self.pool.capacity(), io.is_over_budget())
+            .saturating_sub(self.pool.unassigned.bytes())
+    }
+
+    /// If only mirrors use it, drops all that it has not begun to write.
+    pub fn drop_copies(&mut self, io: &mut impl Io) {
+        if self.has_only_copies {
+            let mut dropped = self.unassigned.clear();
+            self.unassigned.publish(io);
+            for link in self.links.all_mut() {
+                dropped += link.queue().clear();
+                link.publish(io);
+            }
+            count_dropped(&self.pool, DroppedBy::Sender, Dropped::QueueFull, dropped);
+            self.wake(io);
+        }
     }
 
     /// Wakes `client` once it is worth sending again.
@@ -186,11 +197,14 @@ impl Sender {
         if self.is_closed() {
             return;
         }
+        self.end_trials(io);
+        let policy = self.ack_policy();
+        acks::check(io, &self.pool, &mut self.links, policy);
         self.refresh(io);
         self.finish_draining(io);
         self.connect(io);
         let mut has_made_room = self.write(io) | std::mem::take(&mut self.has_made_room);
-        if !self.unassigned.is_empty() && self.distributor.has_targets() {
+        if !self.unassigned.is_empty() && self.links.has_server() {
             self.assign_unassigned(io);
             if self.write(io) {
                 has_made_room = true;
@@ -204,41 +218,46 @@ impl Sender {
         } else if has_made_room {
             self.waiters.wake_some(io);
         }
-        if self.life == Life::Retiring && self.producers == 0 && self.is_done() {
+        if policy.is_closing && self.is_done(policy) {
             return self.close(io, Dropped::NoServer);
         }
-        self.set_timer(io);
+        self.set_timer(io, policy);
     }
 
-    pub fn link_opened(&mut self, io: &mut impl Io, id: LinkId, channel: ChannelId) {
+    pub fn link_opened(
+        &mut self,
+        io: &mut impl Io,
+        id: LinkId,
+        channel: ChannelId,
+        peer: Option<IpAddr>,
+    ) {
         let Some(link) = self.links.find(id) else {
             return io.close(channel, CloseReason::Finished);
         };
-        link.opened(channel, io.now());
+        link.opened(channel, peer, io.now());
         self.pool.note_connected(link.server());
         self.links.mark_stale();
         self.wake(io);
     }
 
-    /// A link's connect has failed, or its connection has ended with `written` bytes taken by the
-    /// kernel. `error` is given if it counts against the server.
-    pub fn link_lost(
-        &mut self,
-        io: &mut impl Io,
-        id: LinkId,
-        written: u64,
-        error: Option<&std::io::Error>,
-    ) {
+    /// A link's connect has failed, or its connection has ended.
+    pub fn link_lost(&mut self, io: &mut impl Io, id: LinkId, end: Progress, loss: Loss<'_>) {
         let Some(link) = self.links.find(id) else { return };
         if link.channel().is_some() {
             let (upstream, server) = (&self.pool.name, link.server().identity());
             tracing::info!(upstream, server, "standing connection lost");
         }
-        if let Some(error) = error.filter(|error| !is_shortage(error)) {
+        if let Loss::Error(error) = loss
+            && !is_shortage(error)
+            && !link.is_draining()
+        {
             io.report_failure(&self.pool, link.server(), error);
         }
         let was_lost = link.is_lost();
-        link.lost(&self.pool, written, io.now());
+        if let Some(lifetime) = link.lost(&self.pool, end, loss, io.now()) {
+            let message = format!("it hung up with frames unread, {lifetime:.0?} after accepting");
+            io.eject(&self.pool, link.server(), &std::io::Error::other(message));
+        }
         link.publish(io);
         if !was_lost {
             self.links.mark_stale();
@@ -251,6 +270,8 @@ impl Sender {
         let mut left = self.unassigned.clear();
         self.unassigned.publish(io);
         for mut link in self.links.take_all() {
+            // Nothing will send them again.
+            link.set_resends(false);
             link.close(io, &self.pool, CloseReason::ShutdownTimeout);
             left += link.queue().clear();
             link.publish(io);
@@ -259,12 +280,9 @@ impl Sender {
         self.life = Life::Closed;
     }
 
-    /// Every batch that it holds, with the link that has it.
     #[cfg(test)]
-    pub fn batches(&self) -> impl Iterator<Item = (Option<&Link>, &Batch)> {
-        let assigned =
-            self.links.all().flat_map(|link| link.batches().map(move |batch| (Some(link), batch)));
-        assigned.chain(self.unassigned.batches().map(|batch| (None, batch)))
+    pub fn contents(&self) -> (impl Iterator<Item = &Link>, &FrameQueue) {
+        (self.links.all(), &self.unassigned)
     }
 
     /// Plants a fault, to show that the simulation notices one.
@@ -274,6 +292,67 @@ impl Sender {
         let lost = link.queue().clear();
         link.publish(io);
         lost
+    }
+
+    /// For frames that went into no server's queue. Says how many it took.
+    fn keep_or_overflow(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+    ) -> usize {
+        let (has_server, is_closed) = (self.links.has_server(), self.is_closed());
+        let no_room = |can_keep| match has_server {
+            _ if is_closed => NoRoom::Stopped,
+            true => NoRoom::Backlog { can_keep },
+            false => NoRoom::NoServer { can_keep },
+        };
+        // The last frame to be kept may exceed the room, so that a frame of any size can wait.
+        let mut room = self.unassigned_room(io, when_full);
+        let fits = |span: &&Span| {
+            let size = span.wire().len() + FRAME_OVERHEAD;
+            let fits = room > 0;
+            room = room.saturating_sub(size);
+            fits
+        };
+        let (first, rest) = frames.spans.split_at(frames.spans.iter().take_while(fits).count());
+        let mut taken = 0;
+        for (spans, can_keep) in [(first, true), (rest, false)] {
+            if !spans.is_empty() {
+                taken += self.overflow(
+                    io,
+                    Frames { spans, ..frames },
+                    origin,
+                    when_full,
+                    no_room(can_keep),
+                );
+            }
+        }
+        taken
+    }
+
+    fn end_trials(&mut self, io: &mut impl Io) {
+        let mut has_regained = false;
+        for link in self.links.active() {
+            if link.end_trial_if_due(io.now()) {
+                self.pool.note_connected(link.server());
+                has_regained = true;
+            }
+        }
+        if has_regained {
+            self.links.mark_stale();
+        }
+    }
+
+    fn ack_policy(&self) -> AckPolicy {
+        let is_closing = self.life == Life::Retiring && self.producers == 0;
+        // Nobody will repair the servers of an upstream that has left the config, and copies are not
+        // worth waiting for a server that is down.
+        AckPolicy {
+            is_closing,
+            gives_up: is_closing && (self.pool.is_removed() || self.has_only_copies),
+        }
     }
 
     #[inline]
@@ -300,20 +379,23 @@ impl Sender {
     }
 
     /// A replaced link's frames go to its successor, in order. A removed link's frames go to the other
-    /// servers, except for copies, which those have already.
+    /// servers, except for copies, which those have already: the link writes these itself if it can.
     fn finish_draining(&mut self, io: &mut impl Io) {
         if !self.links.is_draining() {
             return;
         }
         let (mut tally, mut orphaned, mut has_transferred) = (Tally::default(), 0, false);
-        self.links.finish_draining(io, &self.pool, |link, successor| match successor {
+        let key = self.key();
+        self.links.finish_draining(io, &self.pool, key, |link, successor| match successor {
             Some(successor) => {
                 self.distributor.transfer(link.queue().extract(|_| true), successor, &mut tally);
                 has_transferred = true;
             }
             None => {
                 unassign(link, &mut self.unassigned);
-                orphaned += link.queue().clear();
+                if link.is_closed() {
+                    orphaned += link.queue().clear();
+                }
             }
         });
         tally.commit(&self.pool);
@@ -367,23 +449,20 @@ impl Sender {
     }
 
     /// Whether there is nothing left that is worth waiting for.
-    fn is_done(&self) -> bool {
+    fn is_done(&self, policy: AckPolicy) -> bool {
         let is_flushed = |link: &Link| link.is_empty() && self.unassigned.is_empty();
-        // Nobody will repair the servers of an upstream that has left the config, and copies are not
-        // worth waiting for a server that is down.
-        let gives_up = self.pool.is_removed() || self.has_only_copies;
         !self.links.is_draining()
-            && self.links.all().all(|link| is_flushed(link) || (gives_up && link.is_lost()))
+            && self.links.all().all(|link| is_flushed(link) || (policy.gives_up && link.is_lost()))
     }
 
-    fn set_timer(&mut self, io: &mut impl Io) {
+    fn set_timer(&mut self, io: &mut impl Io, policy: AckPolicy) {
         // With no server, only a refresh can bring room.
-        if (self.links.has_server() && !self.waiters.is_empty())
-            || (self.distributor.has_targets() && !self.unassigned.is_empty())
-        {
+        if self.links.has_server() && !(self.waiters.is_empty() && self.unassigned.is_empty()) {
             self.retry_at.get_or_insert(io.now() + RETRY_INTERVAL);
         }
-        if let Some(next) = self.links.all().filter_map(Link::deadline).chain(self.retry_at).min() {
+        let deadlines =
+            self.links.all().flat_map(|link| [link.deadline(), acks::next_check(link, policy)]);
+        if let Some(next) = deadlines.flatten().chain(self.retry_at).min() {
             self.wakeup.at(io, next);
         }
     }

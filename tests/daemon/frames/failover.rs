@@ -66,10 +66,9 @@ fn clients_wait_while_every_server_is_down_and_nothing_is_lost() {
         (0..2).for_each(|server| wait_for_state(&daemon, server, Down));
         // This client sends everything and closes while the servers are down.
         let late = numbered(50_000..50_010);
+        let before = daemon.listener("in").connections_total;
         daemon.connect("in").put(&late);
-        wait_until("the late client to wait", || {
-            daemon.connections().iter().any(|client| client.bytes_in == late.len() as u64)
-        });
+        wait_until("the late client", || daemon.listener("in").connections_total > before);
         collectors[1].server.restart();
         assert!(sender.join().unwrap());
         expect_each_once(&collectors, 0..50_010);

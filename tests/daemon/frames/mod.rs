@@ -8,6 +8,7 @@ mod examples;
 mod failover;
 mod mirror;
 mod numbered;
+mod outages;
 mod persistent;
 mod pipe;
 mod queues;

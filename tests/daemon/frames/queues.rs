@@ -43,7 +43,10 @@ fn one_byte_and_empty_frames_count_toward_the_queue_limit() {
         let baseline = daemon.rss();
         let sender = send_in_background(daemon.connect("in"), frame.repeat(FRAMES).into());
         wait_until_paused(&daemon, 1);
-        assert!(daemon.upstream("out").frames_queued as usize <= MIB / 16);
+        // Frames in the kernel's send buffer count as queued too. The kernel doubles its size.
+        assert!(
+            daemon.upstream("out").frames_queued as usize <= MIB / 16 + 4 * 64 * KIB / frame.len()
+        );
         let growth = daemon.peak_rss().saturating_sub(baseline);
         assert!(growth < 12 * MIB, "memory grew by {growth}");
         collector.thaw();

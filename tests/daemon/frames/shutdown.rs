@@ -114,7 +114,7 @@ fn logged(daemon: &Daemon, message: &str, field: &str) -> usize {
 }
 
 #[test]
-fn what_is_left_at_the_timeout_is_logged_to_the_byte() {
+fn what_is_left_at_the_timeout_is_logged_to_the_frame() {
     const LINES: usize = 60_000;
     let collector = Collector::start();
     collector.freeze();
@@ -127,9 +127,9 @@ fn what_is_left_at_the_timeout_is_logged_to_the_byte() {
     collector.thaw();
     collector.wait_until_closed();
     daemon.wait_for_log(&["queued frames dropped", "out", "shutdown"]);
-    let written = LINES - logged(&daemon, "frames dropped", "frames");
-    let sent = collector.bytes().len() + logged(&daemon, "not acknowledged", "bytes");
-    assert!((numbered(0..written).len()..numbered(0..written + 1).len()).contains(&sent));
+    let lost =
+        logged(&daemon, "frames dropped", "frames") + logged(&daemon, "not acknowledged", "frames");
+    assert_eq!(collector.line_count() + lost, LINES);
 }
 
 #[test]
@@ -165,7 +165,7 @@ fn what_is_stuck_in_a_chain_at_the_timeout_is_all_logged() {
     collector.wait_until_closed();
     let accounted = collector.bytes().len()
         + logged(&daemon, "frames dropped", "frames") * LINE
-        + logged(&daemon, "not acknowledged", "bytes")
+        + logged(&daemon, "not acknowledged", "frames") * LINE
         + logged(&daemon, "lost_bytes", "lost_bytes");
     // Each hop may have written part of a line.
     assert!(accounted.abs_diff(LINES * LINE) < 2 * LINE, "{accounted} bytes are accounted for");

@@ -71,6 +71,14 @@ impl Collector {
         taken
     }
 
+    /// Answers nothing while `meanwhile` runs.
+    pub fn go_dark(&self, meanwhile: impl FnOnce()) {
+        let server = self.server.as_ref().expect("a stream server").lock().unwrap();
+        server.set_dark(true);
+        meanwhile();
+        server.set_dark(false);
+    }
+
     /// Closes its connections, and refuses new ones while `meanwhile` runs.
     pub fn kill(&self, meanwhile: impl FnOnce()) {
         let mut server = self.server.as_ref().expect("a stream server").lock().unwrap();

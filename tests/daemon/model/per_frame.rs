@@ -1,5 +1,6 @@
 //! `per = "frame"`. Each frame arrives once and unaltered, or is counted as dropped, or was written
-//! to the server that is killed. In scenarios without server faults, order is checked too.
+//! to the server that is killed. With `resend`, a frame may arrive twice, and a dark server costs none.
+//! In scenarios without server faults, order is checked too.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -19,7 +20,7 @@ use crate::support::*;
 
 struct PerFrame {
     route: Route,
-    /// The first is in every config. With server faults it gets killed, and reloads add and remove
+    /// The first is in every config. With server faults it gets killed or goes dark, and reloads add and remove
     /// the others.
     collectors: [Collector; 3],
 }
@@ -29,6 +30,8 @@ pub fn scenarios(sockets: &Path) -> impl Iterator<Item = Box<dyn Scenario>> {
     let routes = [
         Route::all("stable", &fronts, &[Tcp, Udp], &[Framed]),
         Route::all("faulty", &fronts, &[Tcp, Unix], &[Framed, Converted]),
+        Route::all("dark", &[Tcp, Udp], &[Tcp], &[Framed]),
+        Route::all("resend", &[Tcp, Local], &[Tcp], &[Converted]),
     ];
     routes.concat().into_iter().map(|route| {
         let start = |nth| Collector::start(route, &sockets.join(format!("{}-{nth}", route.name())));
@@ -43,12 +46,21 @@ struct FrameCounts {
     written: u64,
     queued: u64,
     unfinished: u64,
+    unacknowledged: u64,
     dropped: u64,
 }
 
 impl PerFrame {
     fn has_server_faults(&self) -> bool {
-        self.route.kind == "faulty"
+        self.route.kind != "stable"
+    }
+
+    fn goes_dark(&self) -> bool {
+        matches!(self.route.kind, "dark" | "resend")
+    }
+
+    fn resends(&self) -> bool {
+        self.route.kind == "resend"
     }
 
     /// The most frames per sender, and the longest frame. For UDP servers, a round must fit in a
@@ -71,6 +83,7 @@ impl PerFrame {
             written: upstream.frames_written,
             queued: upstream.frames_queued,
             unfinished: count(&listener.frames_dropped, "unfinished"),
+            unacknowledged: count(&upstream.frames_dropped, "unacknowledged"),
             dropped: drops.sum(),
         }
     }
@@ -100,7 +113,8 @@ impl PerFrame {
         payloads.len() as u64
     }
 
-    fn check_frames(&self, senders: &[u64]) {
+    /// Returns how many different frames arrived.
+    fn check_frames(&self, senders: &[u64]) -> u64 {
         let mut seen = HashSet::new();
         for (nth, collector) in self.collectors.iter().enumerate() {
             for received in collector.take() {
@@ -113,12 +127,16 @@ impl PerFrame {
                     let (sender, number) = origin(&got).expect("a frame with no origin");
                     assert!(senders.contains(&sender), "a frame from another scenario or round");
                     assert!(got == payload(sender, number, self.bounds().1), "an altered frame");
-                    assert!(seen.insert((sender, number)), "frame {number} came twice");
+                    assert!(
+                        seen.insert((sender, number)) || self.resends(),
+                        "frame {number} came twice"
+                    );
                     let is_in_order = latest.insert(sender, number) < Some(number);
                     assert!(is_in_order || self.has_server_faults(), "frame {number} came late");
                 }
             }
         }
+        seen.len() as u64
     }
 }
 
@@ -133,6 +151,8 @@ impl Scenario for PerFrame {
             !self.has_server_faults() || server == self.collectors[0].address || rng.bool()
         });
         self.route.config("frame", &servers, rng)
+            + if self.goes_dark() { "socket.ack_timeout = '500ms'\n" } else { "" }
+            + if self.resends() { "resend = true\n" } else { "" }
             + ["", "queue = '64KiB'\n"][rng.usize(..2)]
             + ["", "balance = 'least_connections'\n", "balance = 'hash'\n"][rng.usize(..3)]
     }
@@ -145,7 +165,11 @@ impl Scenario for PerFrame {
             let mut pause = || thread::sleep(Duration::from_millis(rng.u64(..200)));
             for _ in 0..if self.has_server_faults() { 2 } else { 0 } {
                 pause();
-                first.kill(&mut pause);
+                match self.goes_dark() {
+                    // Sometimes for longer than `ack_timeout`, and sometimes not.
+                    true => first.go_dark(|| (0..7).for_each(|_| pause())),
+                    false => first.kill(&mut pause),
+                }
             }
             sending.into_iter().map(|sender| sender.join().unwrap()).sum()
         });
@@ -157,10 +181,13 @@ impl Scenario for PerFrame {
         });
         let (written, dropped) = (now.written - before.written, now.dropped - before.dropped);
         assert_eq!(written + dropped, sent, "from {before:?} to {now:?}");
+        let unacknowledged = now.unacknowledged - before.unacknowledged;
+        let may_lose = self.has_server_faults() && self.route.back == Tcp && !self.resends();
+        assert!(may_lose || unacknowledged == 0, "{now:?}");
         if self.route.front != Udp {
             assert_eq!(
                 dropped,
-                now.unfinished - before.unfinished,
+                now.unfinished - before.unfinished + unacknowledged,
                 "a stream is paused, not dropped"
             );
         }
@@ -168,14 +195,19 @@ impl Scenario for PerFrame {
         let at_others = || others.iter().map(Collector::count).sum::<u64>();
         wait_until("the written frames to arrive", || {
             at_others() >= written - to_first
-                && (self.has_server_faults() || first.count() >= to_first)
+                && (self.route.kind == "faulty" || first.count() >= to_first)
         });
         if self.has_server_faults() {
             // So that nothing of this round can arrive in the next.
             first.kill(|| ());
         }
-        assert!(at_others() == written - to_first && first.count() <= to_first, "{now:?}");
-        self.check_frames(&senders);
+        // A frame may have arrived though its acknowledgement did not.
+        assert!(first.count() <= to_first + unacknowledged || self.resends(), "{now:?}");
+        assert_eq!(at_others(), written - to_first, "{now:?}");
+        let arrived = self.check_frames(&senders);
+        if self.goes_dark() {
+            assert!((written..=written + unacknowledged).contains(&arrived), "{arrived}: {now:?}");
+        }
         if self.route.front == Udp {
             control.kill_all(&self.name());
         }

@@ -53,6 +53,7 @@ fn counters_equal_what_was_sent() {
     daemon.connect("lines").put("123\n".repeat(1000) + "far too long\n");
     daemon.wait_for_closed("lines", "client_closed", 1);
     wait_until("the replies", || daemon.upstream("lines").reply_bytes_discarded == 4000);
+    wait_until("the acknowledgements", || daemon.upstream("lines").frames_queued == 0);
     assert_eq!(ask_udp(&udp_client(&daemon, "udp"), "12345"), "12345");
     daemon.control().reload().unwrap();
 

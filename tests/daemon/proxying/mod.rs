@@ -9,6 +9,7 @@ mod failover;
 mod health;
 pub mod helpers;
 mod ip;
+mod outages;
 mod proxy_protocol;
 mod routing;
 mod udp;

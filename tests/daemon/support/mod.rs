@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 pub use daemon::Daemon;
 pub use data::{Digest, digest_to_end, random_bytes, random_lines};
 pub use launch::Launch;
-pub use net::{Port, Stream, connect, connect_with, try_connect};
+pub use net::{Port, Stream, connect, connect_with, set_dark, try_connect};
 pub use server::{Server, echo};
 
 pub const KIB: usize = 1024;

@@ -174,3 +174,14 @@ impl Port {
         self.0.local_addr().unwrap().as_socket().unwrap().to_string()
     }
 }
+
+/// Makes a socket drop every packet that comes, as a host does that has lost its power or its network.
+pub fn set_dark(socket: &Socket, is_dark: bool) {
+    if is_dark {
+        let drop_all = socket2::SockFilter::new(libc::BPF_RET as u16, 0, 0, 0);
+        socket.attach_filter(&[drop_all]).unwrap();
+    } else {
+        // It fails only for a socket that was not dark.
+        let _ = socket.detach_filter();
+    }
+}

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use socket2::{Socket, Type};
 
 use super::net::parse;
-use super::{Port, Stream, TIMEOUT};
+use super::{Port, Stream, TIMEOUT, set_dark};
 
 type Serve = Arc<dyn Fn(&Stream) + Send + Sync>;
 type Open = Arc<Mutex<HashMap<usize, Arc<Stream>>>>;
@@ -107,6 +107,12 @@ impl Server {
     /// Connections whose closure still runs.
     pub fn open(&self) -> usize {
         self.open.lock().unwrap().len()
+    }
+
+    /// While it is dark, neither connects nor the connections of its closure get any answer.
+    pub fn set_dark(&self, is_dark: bool) {
+        set_dark(self.socket(), is_dark);
+        self.open.lock().unwrap().values().for_each(|stream| set_dark(stream, is_dark));
     }
 
     /// Refuses new connections, and keeps the open ones.

@@ -80,7 +80,7 @@ fn upstreams(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let mut all = LabelledItems { encoder, subjects };
     all.counter("upstream_frames_received", "Frames handed to the upstream.", |u| u.frames_received)?;
     all.counter("upstream_frames_written", "Frames written to its servers.", |u| u.frames_written)?;
-    all.gauge("upstream_frames_queued", "Frames waiting to be written.", |u| u.frames_queued)?;
+    all.gauge("upstream_frames_queued", "Frames waiting to be written or acknowledged.", |u| u.frames_queued)?;
     all.reasons("upstream_frames_dropped", "Frames that will never be written.", |u| &u.frames_dropped)?;
     all.gauge("upstream_on_backups", "1 while traffic goes to the backups.", |u| u.on_backups.into())?;
     all.gauge("upstream_queued_bytes", "Bytes waiting to be written.", |u| u.bytes_queued)?;

@@ -7,7 +7,7 @@ use crate::stats::{Dropped, Stat};
 use crate::upstream::Pool;
 use crate::upstream::frame_encoder::FrameEncoder;
 use crate::upstream::send::ConnectionCopy;
-use crate::upstream::send::io::LinkId;
+use crate::upstream::send::io::{LinkId, Progress};
 
 struct Mirror {
     io: FakeIo,
@@ -39,6 +39,7 @@ fn what_came_while_connecting_is_written_before_the_close() {
     mirror.send(&["a", "b"]);
     mirror.copy.client_ended(&mut mirror.io);
     mirror.connect(100);
+    mirror.copy.closed(&mut mirror.io, Progress { written: 4, unacknowledged: 0 });
     let socket = &mirror.io.sockets[0];
     assert_eq!((&*socket.written, socket.state), (&b"a\nb\n"[..], SocketState::Closed));
     assert_eq!((counts(&mirror.pool), mirror.io.charged), ((2, 2, 0), 0));
@@ -60,7 +61,7 @@ fn an_unframed_copy_that_is_behind_is_reset() {
     mirror.connect(0);
     (0..2).for_each(|_| mirror.copy.send(&mut mirror.io, Message::Bytes(b"12345")));
     assert_eq!((mirror.copy.has_ended(), mirror.io.sockets[0].state), (true, SocketState::Reset));
-    mirror.copy.closed(&mut mirror.io, 0);
+    mirror.copy.closed(&mut mirror.io, Progress::default());
     assert_eq!(
         (mirror.pool.counters.get(Stat::MirrorsEnded), mirror.pool.mirrored.bytes()),
         (1, 0)
@@ -73,8 +74,9 @@ fn a_close_inside_a_batch_counts_each_frame() {
     mirror.connect(5);
     mirror.send(&["a", "b", "c"]);
     mirror.send(&["d"]);
-    mirror.copy.closed(&mut mirror.io, 5);
-    assert_eq!((counts(&mirror.pool), mirror.io.charged), ((4, 2, 2), 0));
+    mirror.copy.closed(&mut mirror.io, Progress { written: 5, unacknowledged: 2 });
+    assert_eq!((counts(&mirror.pool), mirror.io.charged), ((4, 1, 3), 0));
+    assert_eq!(mirror.pool.counters.get(Dropped::Unacknowledged), 1);
 }
 
 #[test]
@@ -82,6 +84,7 @@ fn a_frame_that_cannot_be_encoded_ends_the_copy_after_those_before_it() {
     let mut mirror = Mirror::new("");
     mirror.connect(100);
     mirror.send(&["a", "b\nb", "c"]);
+    mirror.copy.check_acks(&mut mirror.io);
     let socket = &mirror.io.sockets[0];
     assert_eq!((&*socket.written, socket.state), (&b"a\n"[..], SocketState::Closed));
     assert_eq!(

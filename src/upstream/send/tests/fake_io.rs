@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::{ChannelId, Message};
+use crate::engine::{AckState, ChannelId, Message};
 use crate::stats::CloseReason;
 use crate::upstream::send::io::{ConnectRequest, Io, LinkId, Output, SenderKey};
 use crate::upstream::{ConnectHandle, Pool, Server};
@@ -20,12 +20,30 @@ pub struct Socket {
     pub server: Arc<Server>,
     pub link: LinkId,
     pub state: SocketState,
-    /// What the kernel has taken, which is what the server gets.
+    /// What the kernel has taken.
     pub written: Vec<u8>,
+    /// How much of that the server has got, and how much it is known to have.
+    pub delivered: usize,
+    pub acknowledged: usize,
+    /// Since when the server's host has answered nothing.
+    pub dark_since: Option<Instant>,
+    pub waits_for_ever: bool,
     /// How much more the kernel will take.
     pub window: usize,
     queued: Vec<u8>,
     awaits_flush: bool,
+}
+
+impl Socket {
+    /// Up to `bytes` more reach the server. The acknowledgement of the last `lag` is still on its way.
+    pub fn transmit(&mut self, bytes: usize, lag: usize) {
+        if self.state != SocketState::Reset && self.dark_since.is_none() {
+            self.delivered = self.delivered.saturating_add(bytes).min(self.written.len());
+            if self.state == SocketState::Open {
+                self.acknowledged = self.acknowledged.max(self.delivered.saturating_sub(lag));
+            }
+        }
+    }
 }
 
 pub struct Connect {
@@ -38,6 +56,8 @@ pub struct FakeIo {
     pub now: Instant,
     pub charged: usize,
     pub budget: usize,
+    /// If not, written bytes travel only in [`Socket::transmit`].
+    pub acknowledges_at_once: bool,
     pub connects: Vec<Connect>,
     /// By the number of their channel.
     pub sockets: Vec<Socket>,
@@ -54,6 +74,7 @@ impl FakeIo {
             now: Instant::now(),
             charged: 0,
             budget: usize::MAX,
+            acknowledges_at_once: true,
             connects: Vec::new(),
             sockets: Vec::new(),
             timers: Vec::new(),
@@ -69,6 +90,10 @@ impl FakeIo {
             link,
             state: SocketState::Open,
             written: Vec::new(),
+            delivered: 0,
+            acknowledged: 0,
+            dark_since: None,
+            waits_for_ever: false,
             window,
             queued: Vec::new(),
             awaits_flush: false,
@@ -84,6 +109,9 @@ impl FakeIo {
             let taken = socket.window.min(socket.queued.len());
             socket.written.extend(socket.queued.drain(..taken));
             socket.window -= taken;
+            if self.acknowledges_at_once {
+                socket.transmit(usize::MAX, 0);
+            }
             self.is_wake_due |=
                 socket.queued.is_empty() && std::mem::take(&mut socket.awaits_flush);
         }
@@ -127,6 +155,25 @@ impl Io for FakeIo {
 
     fn report_failure(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &std::io::Error) {
         pool.note_failure(server, error);
+    }
+
+    fn eject(&mut self, pool: &Arc<Pool>, server: &Arc<Server>, error: &std::io::Error) {
+        pool.eject(server, error);
+    }
+
+    fn ack_state(&self, channel: ChannelId) -> AckState {
+        let socket = &self.sockets[channel.number()];
+        let unacknowledged = socket.written.len() - socket.acknowledged;
+        let dark_since = socket.dark_since.filter(|_| unacknowledged > 0);
+        AckState {
+            unacknowledged: if socket.server.address.is_tcp() { unacknowledged } else { 0 },
+            is_answer_due: dark_since.is_some(),
+            since_last_answer: self.now.saturating_duration_since(dark_since.unwrap_or(self.now)),
+        }
+    }
+
+    fn set_waits_for_ever(&mut self, channel: ChannelId, waits: bool) {
+        self.sockets[channel.number()].waits_for_ever = waits;
     }
 
     fn output(&self, channel: ChannelId) -> Option<Output> {

@@ -4,6 +4,7 @@ mod connection_copy;
 mod fake_io;
 mod frame_queue;
 mod link;
+mod outages;
 mod sender;
 mod simulation;
 mod worker;

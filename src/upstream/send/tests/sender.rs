@@ -6,13 +6,14 @@ use super::{Lines, counts, new_pool, options, protocol};
 use crate::stats::Dropped;
 use crate::upstream::Pool;
 use crate::upstream::send::Source;
+use crate::upstream::send::reconnect::Loss;
 
-const OPEN: Option<usize> = Some(usize::MAX);
-const STALLED: Option<usize> = Some(0);
-const REFUSING: Option<usize> = None;
+pub const OPEN: Option<usize> = Some(usize::MAX);
+pub const STALLED: Option<usize> = Some(0);
+pub const REFUSING: Option<usize> = None;
 
 /// A worker with one client, and servers `a`, `b` and so on that behave as `servers` says.
-fn start(keys: &str, source: Source, servers: &[Option<usize>]) -> (Arc<Pool>, Worker) {
+pub fn start(keys: &str, source: Source, servers: &[Option<usize>]) -> (Arc<Pool>, Worker) {
     let pool = new_pool(&options(&"abcd"[..servers.len()], keys));
     let mut worker = Worker::new(&pool, &protocol("line"));
     worker.add_client(source);
@@ -23,26 +24,27 @@ fn start(keys: &str, source: Source, servers: &[Option<usize>]) -> (Arc<Pool>, W
 }
 
 /// Each frame is one character, and takes 18 bytes of a queue.
-fn send(worker: &mut Worker, frames: &str) {
+pub fn send(worker: &mut Worker, frames: &str) {
     worker.send(0, &Lines::new(frames.as_bytes().chunks(1)));
     worker.settle();
 }
 
-fn got(worker: &Worker, server: &str) -> String {
+pub fn got(worker: &Worker, server: &str) -> String {
     let sockets = worker.io.sockets.iter().filter(|socket| socket.server.identity() == server);
     sockets.map(|socket| String::from_utf8_lossy(&socket.written).replace('\n', "")).collect()
 }
 
-fn wait(worker: &mut Worker, millis: u64) {
+pub fn wait(worker: &mut Worker, millis: u64) {
     worker.io.advance(Duration::from_millis(millis));
     worker.settle();
 }
 
-fn open_all(worker: &mut Worker) {
+pub fn open_all(worker: &mut Worker) {
     wait(worker, 100);
     (0..worker.io.connects.len()).for_each(|_| worker.finish_connect(0, OPEN));
     (0..worker.io.sockets.len()).for_each(|socket| worker.io.widen(socket, usize::MAX));
     worker.settle();
+    wait(worker, 100);
 }
 
 #[test]
@@ -82,8 +84,9 @@ fn a_mirror_leaves_half_of_the_buffer_limit_alone() {
 fn the_frames_of_a_lost_link_go_to_the_others() {
     let (pool, mut worker) = start("", Source::Stream, &[Some(3), OPEN]);
     send(&mut worker, "123456");
-    worker.reset(0);
+    worker.reset(0, Loss::Local);
     worker.settle();
+    wait(&mut worker, 100);
     assert_eq!(
         (&*got(&worker, "a"), &*got(&worker, "b"), counts(&pool)),
         ("13", "24635", (6, 6, 0))
@@ -121,8 +124,9 @@ fn copies_follow_their_server_into_a_new_framing() {
 
 #[test]
 fn paused_clients_are_not_woken_while_every_server_is_down() {
-    let (_, mut worker) = start("", Source::Stream, &[REFUSING]);
-    send(&mut worker, "1");
+    let (_, mut worker) = start("queue = 18", Source::Stream, &[REFUSING]);
+    send(&mut worker, "12");
+    assert!(worker.is_blocked(0));
     for _ in 0..5 {
         worker.io.advance(Duration::from_secs(2));
         worker.turn();
@@ -132,16 +136,18 @@ fn paused_clients_are_not_woken_while_every_server_is_down() {
     }
     wait(&mut worker, 2000);
     open_all(&mut worker);
-    assert_eq!(got(&worker, "a"), "1");
+    assert_eq!(got(&worker, "a"), "12");
 }
 
 #[test]
 fn dropping_the_last_producer_closes_a_retiring_sender_and_counts_what_it_held() {
-    let (pool, mut worker) = start("", Source::Stream, &[REFUSING]);
+    let (pool, mut worker) = start("queue = 18", Source::Stream, &[REFUSING]);
+    pool.remove();
     worker.with_sender(|sender, io| sender.set_retiring(io, true));
-    send(&mut worker, "12");
+    send(&mut worker, "123");
     assert!(!worker.is_closed());
     worker.producers[0] = None;
     worker.settle();
-    assert_eq!((worker.is_closed(), counts(&pool)), (true, (2, 0, 2)));
+    assert_eq!((worker.is_closed(), counts(&pool)), (true, (3, 0, 3)));
+    assert_eq!(pool.counters.get(Dropped::Closed), 2);
 }

@@ -10,7 +10,9 @@ use super::Lines;
 use super::fake_io::{FakeIo, SocketState};
 use crate::engine::{ChannelId, FramingId};
 use crate::upstream::hashing::Slot;
+use crate::upstream::send::io::{Io, Progress};
 use crate::upstream::send::producer::SharedSender;
+use crate::upstream::send::reconnect::Loss;
 use crate::upstream::send::sender::Sender;
 use crate::upstream::send::{Producer, Source};
 use crate::upstream::{Pool, ServerProtocol};
@@ -24,7 +26,7 @@ pub struct Worker {
     framing: FramingId,
     is_poll_requested: Rc<Cell<bool>>,
     /// Sockets that have been reset, of which the sender has yet to hear.
-    unreported: Vec<usize>,
+    unreported: Vec<(usize, Loss<'static>)>,
 }
 
 impl Worker {
@@ -78,28 +80,31 @@ impl Worker {
         self.with_sender(|sender, io| match window {
             Some(window) => {
                 let channel = io.open(&connect.server, connect.link, window);
-                sender.link_opened(io, connect.link, channel);
+                sender.link_opened(io, connect.link, channel, None);
             }
-            None => {
-                sender.link_lost(io, connect.link, 0, Some(&ErrorKind::ConnectionRefused.into()))
-            }
+            None => sender.link_lost(
+                io,
+                connect.link,
+                Progress::default(),
+                Loss::Error(&ErrorKind::ConnectionRefused.into()),
+            ),
         });
     }
 
     /// As in the daemon, the socket refuses writes at once, and the sender hears of it later.
-    pub fn reset(&mut self, socket: usize) {
+    pub fn reset(&mut self, socket: usize, loss: Loss<'static>) {
         let state = std::mem::replace(&mut self.io.sockets[socket].state, SocketState::Reset);
         if state == SocketState::Open {
-            self.unreported.push(socket);
+            self.unreported.push((socket, loss));
         }
     }
 
     /// One turn of the loop. False if there was nothing to do.
     pub fn turn(&mut self) -> bool {
-        for socket in std::mem::take(&mut self.unreported) {
-            let socket = &self.io.sockets[socket];
-            let (link, written) = (socket.link, socket.written.len() as u64);
-            self.with_sender(|sender, io| sender.link_lost(io, link, written, None));
+        for (socket, loss) in std::mem::take(&mut self.unreported) {
+            let (link, end) =
+                (self.io.sockets[socket].link, self.io.progress(ChannelId::numbered(socket)));
+            self.with_sender(|sender, io| sender.link_lost(io, link, end, loss));
         }
         for client in std::mem::take(&mut self.io.woken_clients) {
             if let Some(producer) = &mut self.producers[client.number()] {

@@ -6,7 +6,7 @@ use crate::upstream::key::Key;
 use crate::upstream::{
     Balance, Failback, HealthOptions, OnDown, ServerOptions, Unavailable, UpstreamOptions,
 };
-use crate::values::{List, Size};
+use crate::values::{List, Size, SocketOptions, Timeout};
 
 pub const SERVERS: usize = 4;
 /// Small, so that queues fill within a few steps.
@@ -14,7 +14,7 @@ pub const LARGEST_QUEUE: usize = 600;
 const BALANCES: [Balance; 4] =
     [Balance::RoundRobin, Balance::LeastConnections, Balance::Hash, Balance::All];
 
-pub fn random_options(rng: &mut Rng) -> UpstreamOptions {
+pub fn random_options(rng: &mut Rng, resend: Option<bool>) -> UpstreamOptions {
     thread_local! {
         static FIRST_WORD: Key = crate::upstream::send::tests::options("a", "key = { until = ' ' }").key;
     }
@@ -40,6 +40,12 @@ pub fn random_options(rng: &mut Rng) -> UpstreamOptions {
         on_down: if rng.bool() { OnDown::Close } else { OnDown::Keep },
         health: rng.bool().then_some(checks),
         queue: Size(rng.usize(1..=LARGEST_QUEUE)),
+        resend: resend.unwrap_or_else(|| rng.bool()),
+        socket: SocketOptions {
+            ack_timeout: [None, None, Some(Timeout::seconds(1)), Some(Timeout::OFF)]
+                [rng.usize(..4)],
+            ..SocketOptions::default()
+        },
         ..UpstreamOptions::default()
     }
 }

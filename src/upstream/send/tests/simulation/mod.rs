@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use self::world::World;
 use super::fake_io::SocketState;
-use crate::stats::Stat;
+use crate::stats::{Dropped, Stat};
 
 const STEPS: usize = 60;
 
@@ -35,11 +35,13 @@ fn run_all(seeds: Range<u64>) {
         return drop(run(seed.parse().unwrap(), |_| false).unwrap());
     }
     let (mut written, mut dropped, mut requeued) = (0, 0, 0);
+    let mut unacknowledged = 0;
     let mut reloads = std::collections::HashSet::new();
     for seed in seeds {
         let world = run(seed, |_| false).unwrap();
         let counts = super::counts(&world.pool);
         (written, dropped) = (written + counts.1, dropped + counts.2);
+        unacknowledged += world.pool.counters.get(Dropped::Unacknowledged);
         requeued += world.oracle.requeued();
         reloads.extend(world.reloads.iter().map(|&(from, to)| (from as u8, to as u8)));
     }
@@ -48,6 +50,7 @@ fn run_all(seeds: Range<u64>) {
         written > 10_000 && dropped > 1000 && requeued > 1000,
         "{written} {dropped} {requeued}"
     );
+    assert!(unacknowledged > 1000, "{unacknowledged}");
     assert_eq!(reloads.len(), 16, "a pair of `balance` values was never reloaded between");
 }
 
@@ -97,7 +100,13 @@ fn a_repeated_frame_is_caught() {
         let sockets = world.workers[0].io.sockets.iter_mut();
         let mut whole = sockets.filter(|socket| socket.state == SocketState::Open);
         let socket = whole.find(|socket| socket.written.ends_with(b"\n"));
-        socket.map(|socket| socket.written.extend_from_within(..)).is_some()
+        socket
+            .map(|socket| {
+                socket.written.extend_from_within(..);
+                (socket.delivered, socket.acknowledged) =
+                    (socket.written.len(), socket.written.len());
+            })
+            .is_some()
     });
 }
 
@@ -105,7 +114,8 @@ fn a_repeated_frame_is_caught() {
 fn a_miscounted_frame_is_caught() {
     // The equation still holds, so only a comparison with what the servers got can show this.
     assert_caught("frames count as written", |world| {
-        let is_idle = world.pool.members().iter().all(|member| member.server.queued.frames() == 0);
+        let (received, written, dropped) = super::counts(&world.pool);
+        let is_idle = received == written + dropped;
         if is_idle {
             world.pool.counters.add(Stat::FramesReceived, 1);
             world.pool.counters.add(Stat::FramesWritten, 1);

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::config::{LARGEST_QUEUE, SERVERS};
 use super::world::{LARGEST_SEND, WORKERS};
-use crate::upstream::send::batch::{Content, FRAME_OVERHEAD};
+use crate::upstream::send::batch::{Batch, Content, FRAME_OVERHEAD};
 use crate::upstream::send::io::LinkId;
+use crate::upstream::send::link::Link;
 use crate::upstream::send::tests::counts;
 use crate::upstream::send::tests::fake_io::{Socket, SocketState};
 use crate::upstream::send::tests::worker::Worker;
@@ -31,6 +32,7 @@ struct Frame {
     /// Whether `balance` was `all` at some time before any server had it.
     may_be_copied: bool,
     is_delivered: [bool; SERVERS],
+    is_acknowledged: [bool; SERVERS],
     /// The link that it was last seen in, and for each server the link of that server's copy.
     link: Option<LinkId>,
     copy_links: [Option<LinkId>; SERVERS],
@@ -40,19 +42,22 @@ struct Frame {
 /// What has been read of one connection.
 #[derive(Default)]
 struct Reader {
+    /// The ends of the last delivered frame, and of the last acknowledged one.
     offset: usize,
+    acknowledged: usize,
     last_frames: HashMap<Client, usize>,
 }
 
 pub struct Oracle {
     frames: Vec<Frame>,
     readers: [Vec<Reader>; WORKERS],
-    /// Whole frames that servers got, each copy counted.
-    delivered: usize,
+    /// Whole frames that servers have acknowledged, each copy counted.
+    acknowledged: usize,
     /// Frames in queues at the last check.
     queued: usize,
     balance: Balance,
     has_hashed: bool,
+    may_resend: bool,
 }
 
 pub fn number_of(server: &Arc<Server>) -> usize {
@@ -68,11 +73,27 @@ fn number_in(payload: &[u8]) -> Option<usize> {
     str::from_utf8(payload.get(2..6)?).ok()?.parse().ok()
 }
 
+impl Frame {
+    /// Marks it in `seen`, and says whether that makes it a repeat.
+    fn is_repeat(may_be_copied: bool, seen: &mut [bool; SERVERS], server: usize) -> bool {
+        let was_anywhere = seen.contains(&true);
+        std::mem::replace(&mut seen[server], true) || (was_anywhere && !may_be_copied)
+    }
+}
+
 impl Oracle {
-    pub fn new(balance: Balance) -> Self {
+    pub fn new(balance: Balance, may_resend: bool) -> Self {
         let has_hashed = balance == Balance::Hash;
         let readers = Default::default();
-        Self { frames: Vec::new(), readers, delivered: 0, queued: 0, balance, has_hashed }
+        Self {
+            frames: Vec::new(),
+            readers,
+            acknowledged: 0,
+            queued: 0,
+            balance,
+            has_hashed,
+            may_resend,
+        }
     }
 
     pub fn new_frame(&mut self, client: Client) -> String {
@@ -84,7 +105,7 @@ impl Oracle {
     pub fn set_balance(&mut self, balance: Balance) {
         self.balance = balance;
         self.has_hashed |= balance == Balance::Hash;
-        for frame in self.frames.iter_mut().filter(|frame| !frame.is_delivered.contains(&true)) {
+        for frame in self.frames.iter_mut().filter(|frame| !frame.is_acknowledged.contains(&true)) {
             frame.may_be_copied |= balance == Balance::All;
         }
     }
@@ -102,22 +123,25 @@ impl Oracle {
             for (number, socket) in worker.io.sockets.iter().enumerate() {
                 self.read(socket, index, number)?;
             }
-            let held = self.inspect(worker, &mut servers);
+            let (queued, held) = self.inspect(worker, &mut servers);
             require!(held == worker.io.charged, "{held} bytes held, {} charged", worker.io.charged);
-            size += held;
+            size += queued;
         }
-        let (queued, delivered) = (self.queued, self.delivered);
+        let (queued, acknowledged) = (self.queued, self.acknowledged);
         let (received, written, dropped) = counts(pool);
         require!(
             received == written + queued + dropped,
             "frames are unaccounted for: {received} != {written} + {queued} + {dropped}"
         );
-        // Frames in flight count as queued until the kernel has taken their whole batch.
+        // An acknowledged frame counts as queued until the next check.
         require!(
-            (written..=written + queued).contains(&delivered),
-            "{written} frames count as written, and the servers got {delivered}"
+            (written..=written + queued).contains(&acknowledged),
+            "{written} frames count as written, and the servers acknowledged {acknowledged}"
         );
-        gauged_frames += servers.iter().map(|server| server.queued.frames()).sum::<usize>();
+        gauged_frames += servers
+            .iter()
+            .map(|server| server.queued.frames() + server.unacknowledged.frames())
+            .sum::<usize>();
         require!(gauged_frames == queued, "the gauges show {gauged_frames} of {queued} frames");
         require!(size <= self.memory_bound(), "{size} bytes are held");
         Ok(())
@@ -148,52 +172,60 @@ impl Oracle {
         (2 + WORKERS) * queues + 3 * LARGEST_SEND * LARGEST_FRAME + excess
     }
 
-    /// Notes where each queued frame is, and which servers have any. Returns the bytes held.
-    fn inspect(&mut self, worker: &Worker, servers: &mut Vec<Arc<Server>>) -> usize {
-        let mut size = 0;
-        for (link, batch) in worker.shared.sender.borrow().batches() {
-            size += batch.size();
-            self.queued += batch.count();
-            if let Some(server) = link.map(|link| link.server())
-                && !servers.iter().any(|known| Arc::ptr_eq(known, server))
-            {
-                servers.push(server.clone());
-            }
-            for number in batch.frames().payloads().filter_map(number_in) {
-                let frame = &mut self.frames[number];
-                // A frame becomes copies only on its way out of the unassigned frames.
-                frame.is_requeued |=
-                    matches!(batch.content(), Content::Copies(_)) && frame.link.is_some();
-                let last = match (batch.content(), link) {
-                    (Content::Copies(_), Some(link)) => {
-                        &mut frame.copy_links[number_of(link.server())]
-                    }
-                    _ => &mut frame.link,
-                };
-                let now = link.map(|link| link.id());
-                frame.is_requeued |=
-                    std::mem::replace(last, now).is_some_and(|last| Some(last) != now);
+    /// Notes where each queued frame is, and which servers have any. Returns the bytes that the kernel
+    /// has yet to take, and the memory held.
+    fn inspect(&mut self, worker: &Worker, servers: &mut Vec<Arc<Server>>) -> (usize, usize) {
+        let sender = worker.shared.sender.borrow();
+        let (links, unassigned) = sender.contents();
+        let (mut size, mut memory) = (unassigned.size(), unassigned.size());
+        self.queued += unassigned.count();
+        unassigned.batches().for_each(|batch| self.note_place(batch, None));
+        for link in links.filter(|link| !link.is_empty()) {
+            let parts = link.delivery().parts();
+            size += link.held();
+            memory += link.queued().size() + parts[0].memory() + parts[1].memory();
+            self.queued += link.queued().count() + parts[0].count() + parts[1].count();
+            let batches =
+                parts.into_iter().flat_map(|part| part.batches()).chain(link.queued().batches());
+            batches.for_each(|batch| self.note_place(batch, Some(link)));
+            if !servers.iter().any(|known| Arc::ptr_eq(known, link.server())) {
+                servers.push(link.server().clone());
             }
         }
-        size
+        (size, memory)
+    }
+
+    fn note_place(&mut self, batch: &Batch, link: Option<&Link>) {
+        let is_copy = matches!(batch.content(), Content::Copies(_));
+        for number in batch.frames().payloads().filter_map(number_in) {
+            let frame = &mut self.frames[number];
+            // A frame becomes copies only on its way out of the unassigned frames.
+            frame.is_requeued |= is_copy && frame.link.is_some();
+            let last = match link.filter(|_| is_copy) {
+                Some(link) => &mut frame.copy_links[number_of(link.server())],
+                None => &mut frame.link,
+            };
+            let now = link.map(Link::id);
+            frame.is_requeued |= std::mem::replace(last, now).is_some_and(|last| Some(last) != now);
+        }
     }
 
     fn read(&mut self, socket: &Socket, worker: usize, number: usize) -> Result<(), String> {
-        let reader = &mut self.readers[worker][number];
-        while let Some(length) = memchr::memchr(b'\n', &socket.written[reader.offset..]) {
-            let line = &socket.written[reader.offset..][..length];
-            reader.offset += length + 1;
-            self.delivered += 1;
-            let line = line.strip_suffix(b"\r").unwrap_or(line);
-            let number = number_in(line).filter(|&number| payload(number).as_bytes() == line);
-            let number = number.ok_or_else(|| format!("a torn frame: {}", line.escape_ascii()))?;
-            let (frame, server) = (&mut self.frames[number], number_of(&socket.server));
-            let is_repeat = match frame.may_be_copied {
-                true => frame.is_delivered[server],
-                false => frame.is_delivered.contains(&true),
-            };
-            require!(!is_repeat, "frame {number} was sent twice");
-            frame.is_delivered[server] = true;
+        let (reader, server) = (&mut self.readers[worker][number], number_of(&socket.server));
+        let acknowledged = &socket.written[..socket.acknowledged];
+        while let Some(number) = next_frame(acknowledged, &mut reader.acknowledged)? {
+            let frame = &mut self.frames[number];
+            let is_repeat =
+                Frame::is_repeat(frame.may_be_copied, &mut frame.is_acknowledged, server);
+            require!(!is_repeat, "frame {number} was sent twice, though it was acknowledged");
+            self.acknowledged += 1;
+        }
+        while let Some(number) =
+            next_frame(&socket.written[..socket.delivered], &mut reader.offset)?
+        {
+            let frame = &mut self.frames[number];
+            let is_repeat = Frame::is_repeat(frame.may_be_copied, &mut frame.is_delivered, server);
+            require!(!is_repeat || self.may_resend, "frame {number} was sent twice");
             frame.is_requeued |=
                 frame.copy_links[server].or(frame.link).is_some_and(|link| link != socket.link);
             if !frame.is_requeued {
@@ -201,8 +233,18 @@ impl Oracle {
                 require!(last < Some(number), "frame {number} came after frame {last:?}");
             }
         }
-        let is_whole = reader.offset == socket.written.len();
+        let is_whole = socket.written.last().is_none_or(|&last| last == b'\n');
         require!(is_whole || socket.state != SocketState::Closed, "a clean close inside a frame");
         Ok(())
     }
+}
+
+/// The number of the whole frame at `offset`, which it moves past that frame.
+fn next_frame(stream: &[u8], offset: &mut usize) -> Result<Option<usize>, String> {
+    let Some(length) = memchr::memchr(b'\n', &stream[*offset..]) else { return Ok(None) };
+    let line = &stream[*offset..][..length];
+    *offset += length + 1;
+    let line = line.strip_suffix(b"\r").unwrap_or(line);
+    let number = number_in(line).filter(|&number| payload(number).as_bytes() == line);
+    number.map(Some).ok_or_else(|| format!("a torn frame: {}", line.escape_ascii()))
 }

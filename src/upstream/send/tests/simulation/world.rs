@@ -9,8 +9,9 @@ use fastrand::Rng;
 use super::config::{SERVERS, random_options};
 use super::oracle::{Oracle, number_of};
 use crate::stats::Dropped;
-use crate::upstream::pool::to_close;
+use crate::upstream::disconnect::to_close;
 use crate::upstream::send::Source;
+use crate::upstream::send::reconnect::Loss;
 use crate::upstream::send::tests::worker::Worker;
 use crate::upstream::send::tests::{Lines, new_pool, protocol};
 use crate::upstream::server_list::HealthSnapshot;
@@ -28,6 +29,9 @@ pub struct World {
     rng: Rng,
     is_refusing: [bool; SERVERS],
     is_stalled: [bool; SERVERS],
+    is_dark: [bool; SERVERS],
+    /// `None` if each reload chooses anew.
+    resend: Option<bool>,
     /// In half of the runs every client can be paused, so that drops cannot hide a loss.
     sources: &'static [Source],
     protocol: Option<ServerProtocol>,
@@ -41,14 +45,17 @@ impl World {
             static LINE: ServerProtocol = protocol("line");
         }
         let mut rng = Rng::with_seed(seed);
-        let options = random_options(&mut rng);
+        let resend = [None, Some(false), Some(true)][rng.usize(..3)];
+        let options = random_options(&mut rng, resend);
         let pool = new_pool(&options);
         let mut world = Self {
             workers: (0..WORKERS).map(|_| LINE.with(|line| Worker::new(&pool, line))).collect(),
-            oracle: Oracle::new(options.balance),
+            oracle: Oracle::new(options.balance, resend != Some(false)),
             reloads: Vec::new(),
             is_refusing: [false; SERVERS],
             is_stalled: [false; SERVERS],
+            is_dark: [false; SERVERS],
+            resend,
             sources: match rng.bool() {
                 true => &[Source::Stream],
                 false => &[Source::Stream, Source::Datagram, Source::Mirror],
@@ -62,6 +69,7 @@ impl World {
             if world.rng.u8(..4) == 0 {
                 world.workers[worker].io.budget = world.rng.usize(100..1000);
             }
+            world.workers[worker].io.acknowledges_at_once = false;
             world.workers[worker].add_client(Source::Stream);
             world.workers[worker].turn();
             world.finish_connects(worker);
@@ -77,14 +85,18 @@ impl World {
             50..58 => self.finish_connects(worker),
             58..66 => self.read(worker),
             66..74 => {
-                let longest = if self.rng.u8(..8) == 0 { 12_000 } else { 300 };
+                let longest = if self.rng.u8(..4) == 0 { 50_000 } else { 300 };
                 let elapsed = Duration::from_millis(self.rng.u64(..longest));
                 self.workers.iter_mut().for_each(|worker| worker.io.advance(elapsed));
             }
-            74..79 => self.reset(|number| number == server),
-            79..82 => {
+            74..77 => {
+                let loss = if self.rng.bool() { Loss::ServerReset } else { Loss::Local };
+                self.reset(loss, |number| number == server)
+            }
+            77..80 => self.set_dark(server, !self.is_dark[server]),
+            80..82 => {
                 self.is_refusing[server] ^= true;
-                self.reset(|number| number == server);
+                self.reset(Loss::ServerClosed, |number| number == server);
             }
             82..85 => self.is_stalled[server] ^= true,
             85..89 => self.check_health(),
@@ -111,6 +123,7 @@ impl World {
         let recovers = self.rng.u8(..4) > 0;
         if recovers {
             (self.is_refusing, self.is_stalled) = Default::default();
+            (0..SERVERS).for_each(|server| self.set_dark(server, false));
         }
         for worker in &mut self.workers {
             worker.with_sender(|sender, io| sender.set_retiring(io, true));
@@ -137,6 +150,10 @@ impl World {
             worker.with_sender(|sender, io| sender.close(io, Dropped::Shutdown));
         }
         self.check()?;
+        let unacknowledged = self.pool.counters.get(Dropped::Unacknowledged);
+        if recovers && self.resend == Some(true) && unacknowledged > 0 {
+            return Err(format!("{unacknowledged} frames were dropped in spite of `resend`"));
+        }
         self.oracle.check_end(&self.pool)
     }
 
@@ -146,6 +163,7 @@ impl World {
         for socket in 0..worker.io.sockets.len() {
             if !self.is_stalled[number_of(&worker.io.sockets[socket].server)] {
                 worker.io.widen(socket, 1 << 20);
+                worker.io.sockets[socket].transmit(usize::MAX, 0);
             }
         }
         // A client that is not paused has been read to its end, and goes without being told to.
@@ -178,8 +196,10 @@ impl World {
             let (last, server) =
                 (self.workers[worker].io.connects.len() - 1, number_of(&connect.server));
             let window = if self.is_stalled[server] { 0 } else { self.rng.usize(..300) };
-            self.workers[worker]
-                .finish_connect(last, (!self.is_refusing[server]).then_some(window));
+            self.workers[worker].finish_connect(
+                last,
+                (!self.is_refusing[server] && !self.is_dark[server]).then_some(window),
+            );
         }
     }
 
@@ -188,15 +208,29 @@ impl World {
         for socket in 0..io.sockets.len() {
             if !self.is_stalled[number_of(&io.sockets[socket].server)] {
                 io.widen(socket, self.rng.usize(..200));
+                io.sockets[socket].transmit(self.rng.usize(..300), self.rng.usize(..2) * 30);
             }
         }
     }
 
-    fn reset(&mut self, is_chosen: impl Fn(usize) -> bool) {
+    fn set_dark(&mut self, server: usize, is_dark: bool) {
+        let was_dark = std::mem::replace(&mut self.is_dark[server], is_dark);
+        for worker in &mut self.workers {
+            let now = worker.io.now;
+            let sockets = worker.io.sockets.iter_mut().filter(|it| number_of(&it.server) == server);
+            sockets.for_each(|socket| socket.dark_since = is_dark.then_some(now));
+        }
+        // A host that has rebooted has forgotten its connections. One behind a partition has not.
+        if was_dark && !is_dark && self.rng.bool() {
+            self.reset(Loss::ServerReset, |number| number == server);
+        }
+    }
+
+    fn reset(&mut self, loss: Loss<'static>, is_chosen: impl Fn(usize) -> bool) {
         for worker in &mut self.workers {
             for socket in 0..worker.io.sockets.len() {
                 if is_chosen(number_of(&worker.io.sockets[socket].server)) {
-                    worker.reset(socket);
+                    worker.reset(socket, loss);
                 }
             }
         }
@@ -206,7 +240,8 @@ impl World {
     fn check_health(&mut self) {
         let has_checks = self.pool.server_list().options.health.is_some();
         for server in self.pool.members().iter().map(|member| &member.server) {
-            let is_refusing = self.is_refusing[number_of(server)];
+            let is_refusing =
+                self.is_refusing[number_of(server)] || self.is_dark[number_of(server)];
             if has_checks {
                 let outcome =
                     if is_refusing { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) };
@@ -218,7 +253,7 @@ impl World {
     }
 
     fn reload(&mut self) {
-        let options = random_options(&mut self.rng);
+        let options = random_options(&mut self.rng, self.resend);
         match self.rng.u8(..6) {
             0 => self.protocol = Some(protocol("line ending = 'crlf'")),
             1 => self.protocol = None,
@@ -235,7 +270,9 @@ impl World {
         let before = std::mem::replace(&mut self.snapshot, self.pool.snapshot());
         if !Arc::ptr_eq(&before, &self.snapshot) {
             let closing = to_close(&before, &self.snapshot);
-            self.reset(|number| closing.iter().any(|server| number_of(server) == number));
+            let is_closed =
+                |number| closing.iter().any(|it| number_of(it) == number && !it.is_up());
+            self.reset(Loss::Local, is_closed);
             self.workers.iter_mut().for_each(|worker| worker.io.is_wake_due = true);
         }
     }
