@@ -213,6 +213,11 @@ impl OutboundContext<'_> {
         }
     }
 
+    /// Sends a user event through a channel's pipeline, once no handler is on the stack.
+    pub fn notify(&mut self, id: ChannelId, event: impl std::any::Any) {
+        self.event_loop.notify(id, event);
+    }
+
     /// For encoders on streams. Datagram channels count what they send by themselves.
     pub fn count_frames_out(&mut self, frames: usize) {
         self.event_loop.channels[self.id].count_frames_out(frames);
