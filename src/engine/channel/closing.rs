@@ -211,7 +211,8 @@ fn log_errors(channel: &Channel) {
     let (on, peer, lost_bytes) = (channel.group().name(), channel.peer(), extras.lost_bytes);
     let reason = channel.reason.map(tracing::field::display);
     let side = if channel.role == Role::Server { "server" } else { "client" };
-    let carried_data = channel.totals.bytes_in + channel.totals.bytes_out > 0;
+    let carried_data =
+        channel.totals.bytes_in + channel.totals.bytes_out > extras.discounted_input.into();
     match &extras.error {
         // Port checks end with a reset as a matter of course.
         Some(error)

@@ -117,6 +117,8 @@ pub(super) struct Extras {
     /// When a write that is no progress was last made, and the last write before it that was.
     pub discounted_write: Option<(Instant, Instant)>,
     pub lost_bytes: usize,
+    /// See [`Channel::discount_input`].
+    pub discounted_input: u16,
     /// The kernel's count of dropped datagrams at the last look, and whether another look is due.
     pub kernel_drops: u32,
     pub is_watching_drops: bool,
@@ -311,6 +313,11 @@ impl Channel {
     /// neither counts as lost when it closes.
     pub fn mark_expendable(&mut self) {
         self.state |= State::EXPENDABLE;
+    }
+
+    /// Declares that its first `bytes` only open a health check, so a reset after them is no fault.
+    pub fn discount_input(&mut self, bytes: usize) {
+        self.extras().discounted_input = bytes.try_into().unwrap_or(u16::MAX);
     }
 
     /// For a pipeline that cannot splice, and holds no more than a read when it stalls. Fewer reads
