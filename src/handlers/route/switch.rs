@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::matching::{Choice, Client, Table};
 use crate::engine::{Context, HandlerRole, Initializer, Pipeline};
 use crate::handlers::admission::preamble::{Cutoff, Examiner, Preamble, Verdict};
+use crate::handlers::admission::proxy_protocol::MayBeCheck;
 use crate::stats::Refusal;
 use crate::values::Timeout;
 
@@ -39,7 +40,13 @@ impl Examiner for Switch {
                 Verdict::Leave { consumed: 0, successors }
             }
             Choice::Undecided => Verdict::Wait,
-            Choice::NoMatch => Verdict::Refuse(Refusal::NoRoute),
+            Choice::NoMatch if !input.is_empty() => Verdict::Refuse(Refusal::NoRoute),
+            // A connection that closes without sending anything is a load balancer's check.
+            Choice::NoMatch => match cutoff {
+                Some(Cutoff::EndOfInput) => Verdict::Close,
+                None if ctx.channel().attribute::<MayBeCheck>().is_some() => Verdict::Wait,
+                _ => Verdict::Refuse(Refusal::NoRoute),
+            },
         }
     }
 

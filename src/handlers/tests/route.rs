@@ -254,6 +254,26 @@ fn no_match_is_a_refusal() {
 }
 
 #[test]
+fn a_client_that_ends_without_a_byte_is_not_refused() {
+    let mut check = stream(&format!("[{}]", router(r#"prefix = "x","#)));
+    check.end_input();
+    assert_eq!(check.close_reason(), Some(CloseReason::ClientClosed));
+    assert_eq!(check.counters().get(Refusal::NoRoute), 0);
+}
+
+#[test]
+fn a_header_that_names_no_client_is_refused_only_once_data_follows() {
+    let mut channel = stream(
+        r#"[{ type = "proxy_protocol", trusted = "192.0.2.1" },
+            { type = "route", routes = { client = "10.0.0.0/8", pipeline = "echo" } }]"#,
+    );
+    channel.feed(b"PROXY UNKNOWN\r\n");
+    assert_eq!(channel.close_reason(), None);
+    channel.feed(b"data");
+    assert_refused(&channel, Refusal::NoRoute);
+}
+
+#[test]
 fn a_route_may_route_again_from_the_same_start() {
     let outer = r#"[{ type = "route", routes = [{ prefix = "S", pipeline = [INNER] }] }]"#;
     let mut channel = stream(&outer.replace("INNER", &router("")));

@@ -4,7 +4,7 @@ use super::helpers::{
     at_every_split, client_hello, connect_from, expect_closed_without_data, expect_spliced_echo,
     listener, named_server, server_name, wait_for_refused,
 };
-use crate::support::{Daemon, KIB, MIB, Server, Stream, connect};
+use crate::support::{Daemon, KIB, MIB, Server, Stream, connect, wait_until};
 
 /// Routes in order to servers named from `a`, one for each set of matchers.
 fn start(timeout: &str, matchers: &[&str]) -> (Daemon, Vec<Server>) {
@@ -170,4 +170,26 @@ fn bulk_is_spliced_once_the_route_is_chosen() {
     let client = daemon.connect("in");
     route_of(&client, &hello("example.com", &[]));
     expect_spliced_echo(&daemon, &client);
+}
+
+#[test]
+fn a_load_balancers_check_is_no_refusal_and_no_warning() {
+    const LOCAL: &[u8] = b"\r\n\r\n\0\r\nQUIT\n\x20\0\0\0";
+    for matcher in ["sni = 'example.com'", "client = '192.0.2.0/24'"] {
+        let pipeline = format!(
+            "{{ type = 'proxy_protocol', trusted = '127.0.0.1' }}, \
+             {{ type = 'route', timeout = '1m', routes = {{ {matcher}, pipeline = 'echo' }} }}"
+        );
+        let mut daemon = Daemon::start(&listener(&pipeline, ""));
+        let (closing, resetting) = (daemon.connect("in"), daemon.connect("in"));
+        [&closing, &resetting].iter().for_each(|check| check.put(LOCAL));
+        wait_until("the headers", || daemon.listener("in").bytes_in == 2 * LOCAL.len() as u64);
+        drop(closing);
+        resetting.reset();
+        daemon.wait_for_closed("in", "client_closed", 1);
+        daemon.wait_for_closed("in", "client_reset", 1);
+        wait_for_refused(&daemon, "no_route", 0);
+        daemon.stop();
+        assert_eq!(daemon.log_lines(&["WARN"]), [""; 0]);
+    }
 }

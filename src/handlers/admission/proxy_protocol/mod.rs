@@ -42,6 +42,9 @@ struct ProxyProtocol {
     timeout: Timeout,
 }
 
+/// The attribute of a connection whose header names no client, as that of a health check does.
+pub struct MayBeCheck;
+
 fn default_timeout() -> Timeout {
     Timeout::seconds(5)
 }
@@ -101,7 +104,13 @@ impl Examiner for Arc<ProxyProtocol> {
         }
         match (Header::parse(input), cutoff) {
             (Header::Complete { length, addresses }, _) => {
-                addresses.into_iter().for_each(|real| ctx.channel_mut().set_addresses(real));
+                match addresses {
+                    Some(real) => ctx.channel_mut().set_addresses(real),
+                    None => {
+                        ctx.channel_mut().attributes_mut().add(MayBeCheck);
+                        ctx.channel_mut().discount_input(length);
+                    }
+                }
                 Verdict::Leave { consumed: length, successors: Pipeline::default() }
             }
             (Header::Unfinished, None) => Verdict::Wait,
