@@ -191,6 +191,22 @@ fn filtered_and_changed_frames_allocate_nothing() {
 }
 
 #[test]
+fn padding_and_rewritten_frames_allocate_nothing() {
+    let cases: [(_, &[u8], &[u8]); 3] = [
+        ("'json', compact = true", b"[ 1 ] { }", b"[1]\n{}\n"),
+        ("'mllp'", b"\0\x0bA\x1c\r ", b"\x0bA\x1c\r"),
+        ("'syslog', output = 'line', on_newline = 'escape'", b"6 <1>\na\n\0", b"<1>#012a\n"),
+    ];
+    for (framer, input, output) in cases {
+        let mut fixture = Fixture::new(&format!("{{ type = {framer} }}, {ECHO}"));
+        let client = fixture.connect();
+        fixture.assert_no_allocations_once_warm(|fixture| {
+            fixture.pass(&client, input, &client, output)
+        });
+    }
+}
+
+#[test]
 fn bulk_is_spliced_past_handlers_that_have_left_or_need_no_bytes() {
     let mut fixture = Fixture::new(&format!(
         "{{ type = 'proxy_protocol', trusted = '127.0.0.1' }}, {{ type = 'idle', all = '1h' }},

@@ -18,6 +18,7 @@ struct Case<'a> {
     framer: Framer<'a>,
     max_frame: u16,
     skip: bool,
+    skip_corrupt: bool,
     batch_limit: u8,
     read_sizes: &'a [u8],
     pieces: Vec<Piece<'a>>,
@@ -25,14 +26,17 @@ struct Case<'a> {
 
 #[derive(Arbitrary, Debug)]
 enum Framer<'a> {
-    Line { crlf: bool, flush: bool },
+    Line { crlf: bool, flush: bool, on_newline: u8 },
     Delimiter { delimiters: Vec<&'a [u8]>, start: Option<&'a [u8]>, flush: bool },
     FixedLength(u8),
     LengthField { offset: u8, width: u8, little: bool, adjustment: i8, strip: Option<u8> },
     ExtremeLengthField { offset: u16, width: u8, adjustment: i32, strip: Option<u16> },
+    DecimalLengthField { bcd: bool, offset: u8, width: u8, adjustment: i8, strip: Option<u8> },
     Varint,
-    Json,
-    Syslog { line: bool },
+    Json { compact: bool },
+    Syslog { line: bool, flush: bool, on_newline: u8 },
+    /// It writes counts: its lines would end in LF, which it may not read as a delimiter.
+    DelimitedSyslog { delimiters: Vec<&'a [u8]>, flush: bool },
     Mllp,
 }
 
@@ -47,13 +51,16 @@ impl Case<'_> {
     fn codec(&self) -> Option<Arc<dyn Codec>> {
         let hex = |bytes: &[u8]| json!({ "hex": String::from_iter(bytes.iter().map(|byte| format!("{byte:02x}"))) });
         let valid_width = |width: u8| [1, 2, 3, 4, 8][usize::from(width) % 5];
+        let newline = |choice: u8| ["drop", "escape", "space"][usize::from(choice) % 3];
+        let on_corrupt = if self.skip_corrupt { "skip" } else { "close" };
         match self.framer {
-            Framer::Line { crlf, flush } => self.build::<Line>(json!({
+            Framer::Line { crlf, flush, on_newline } => self.build::<Line>(json!({
                 "ending": if crlf { "crlf" } else { "lf" }, "flush_partial": flush,
+                "on_newline": newline(on_newline),
             })),
             Framer::Delimiter { ref delimiters, start, flush } => self.build::<Delimiter>(json!({
                 "delimiters": Vec::from_iter(delimiters.iter().copied().map(hex)),
-                "start": start.map(hex), "flush_partial": flush,
+                "start": start.map(hex), "flush_partial": flush, "on_corrupt": on_corrupt,
             })),
             Framer::FixedLength(length) => self.build::<FixedLength>(json!({ "length": length })),
             Framer::LengthField { offset, width, little, adjustment, strip } => self
@@ -65,12 +72,24 @@ impl Case<'_> {
                 .build::<LengthField>(json!({
                     "offset": offset, "width": width, "adjustment": adjustment, "strip": strip,
                 })),
+            Framer::DecimalLengthField { bcd, offset, width, adjustment, strip } => self
+                .build::<LengthField>(json!({
+                    "encoding": if bcd { "bcd" } else { "ascii" }, "offset": offset,
+                    "width": width % 20, "adjustment": adjustment, "strip": strip,
+                })),
             Framer::Varint => self.build::<Varint>(json!({})),
-            Framer::Json => self.build::<Json>(json!({})),
-            Framer::Syslog { line } => {
-                self.build::<Syslog>(json!({ "output": if line { "line" } else { "octet_count" } }))
+            Framer::Json { compact } => {
+                self.build::<Json>(json!({ "compact": compact, "on_corrupt": on_corrupt }))
             }
-            Framer::Mllp => self.build::<Mllp>(json!({})),
+            Framer::Syslog { line, flush, on_newline } => self.build::<Syslog>(json!({
+                "output": if line { "line" } else { "octet_count" }, "flush_partial": flush,
+                "on_newline": newline(on_newline),
+            })),
+            Framer::DelimitedSyslog { ref delimiters, flush } => self.build::<Syslog>(json!({
+                "delimiters": Vec::from_iter(delimiters.iter().copied().map(hex)),
+                "flush_partial": flush,
+            })),
+            Framer::Mllp => self.build::<Mllp>(json!({ "on_corrupt": on_corrupt })),
         }
     }
 
@@ -81,6 +100,15 @@ impl Case<'_> {
         options["max_frame"] = self.max_frame.into();
         options["on_oversize"] = if self.skip { "skip" } else { "close" }.into();
         serde_json::from_value::<T>(options).unwrap().build().ok()
+    }
+
+    fn may_change_payloads(&self) -> bool {
+        match self.framer {
+            Framer::Line { on_newline, .. } => on_newline % 3 != 0,
+            Framer::Json { compact } => compact,
+            Framer::Syslog { line, .. } => line,
+            _ => false,
+        }
     }
 
     fn decode_split(&self, codec: &dyn Codec, stream: &[u8]) -> Outcome {
@@ -105,7 +133,7 @@ impl Outcome {
             Ok(frames) => frames,
             Err(fault) => {
                 self.faults.push((self.payloads.len(), fault));
-                return fault.kind == FaultKind::Oversize && codec.rules().skip_oversize;
+                return fault.kind.is_skipped(codec.rules());
             }
         };
         let (wire, carried) = &mut self.inherited;
@@ -116,8 +144,10 @@ impl Outcome {
         for payload in frames.payloads() {
             assert!(payload.len() <= codec.rules().max_frame);
             self.payloads.push(payload.into());
-            if is_verbatim || codec.encode(payload, wire).is_ok() {
+            if is_verbatim {
                 carried.push(payload.into());
+            } else if let Ok(span) = codec.encode(payload, wire) {
+                carried.push(wire[span.payload()].into());
             }
         }
         true
@@ -149,8 +179,9 @@ libfuzzer_sys::fuzz_target!(|case: Case<'_>| {
         match *piece {
             Piece::Raw(bytes) => stream.extend(bytes),
             Piece::Payload(payload) => {
-                if codec.encode(payload, &mut encoded).is_ok() {
-                    accepted.push(payload.to_vec());
+                if let Ok(span) = codec.encode(payload, &mut encoded) {
+                    assert!(case.may_change_payloads() || encoded[span.payload()] == *payload);
+                    accepted.push(encoded[span.payload()].to_vec());
                 }
             }
         }

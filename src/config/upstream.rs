@@ -6,7 +6,7 @@ use std::collections::HashSet;
 use super::plan::UpstreamPlan;
 use super::table::{self, Table};
 use crate::document::{Node, Report};
-use crate::handlers::{CANNOT_REBUILD, Destinations, Flow, Place, check_handlers};
+use crate::handlers::{Destinations, Flow, Place, check_handlers};
 use crate::upstream::{Balance, Failback, UpstreamOptions};
 use crate::values::{Address, SocketOptions};
 
@@ -103,16 +103,13 @@ pub(super) fn check_pipeline(plan: &UpstreamPlan, upstreams: &Destinations, repo
     let is_datagram = plan.options.is_datagram();
     check_handlers(pipeline, Flow::new(upstreams, is_datagram), report);
     for entry in pipeline.iter() {
-        match entry.spec.codec() {
-            Some(codec) if !codec.can_rebuild() => {
-                let message = format!("an upstream's framer writes frames, but {CANNOT_REBUILD}");
-                report.error(entry.span.clone(), message);
-            }
-            Some(codec) if is_datagram && !codec.splits_datagrams() => {
-                let message = "toward UDP each frame is one datagram, without this framing";
-                report.warn(entry.span.clone(), message);
-            }
-            _ => {}
+        let Some(codec) = entry.spec.codec() else { continue };
+        if let Some(reason) = codec.cannot_write() {
+            let message = format!("an upstream's framer writes frames, but {reason}");
+            report.error(entry.span.clone(), message);
+        } else if is_datagram && !codec.splits_datagrams() {
+            let message = "toward UDP each frame is one datagram, without this framing";
+            report.warn(entry.span.clone(), message);
         }
     }
 }

@@ -1,15 +1,26 @@
 //! A configured framer behind one interface, called once for a batch of frames.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::decoder::{Batch, Decoder, Fault};
 use super::rules::Rules;
-use super::scan::Framing;
+use super::scan::{Framing, MAX_GROWTH};
+use super::shape::Shape;
 use crate::engine::{EncodeError, Encoder, Frames, FramingId, Span};
 
 pub trait Codec: Encoder {
-    /// False if frames can be read and passed on unchanged, but no payload can be framed.
-    fn can_rebuild(&self) -> bool;
+    /// Why no payload can be framed, if frames can only be read and passed on unchanged.
+    fn cannot_write(&self) -> Option<&'static str>;
+
+    /// What is known of the payloads that it reads.
+    fn shape(&self, is_datagram: bool) -> Shape;
+
+    /// Why it is certain to refuse every payload of this shape.
+    fn refuses_all(&self, shape: &Shape) -> Option<String>;
+
+    /// The payload of a datagram that is one frame. It lies in `datagram` or in `scratch`.
+    fn datagram_payload<'a>(&self, datagram: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8];
 
     /// Whether a datagram may hold several frames.
     fn splits_datagrams(&self) -> bool;
@@ -55,6 +66,13 @@ struct Configured<F> {
     rules: Rules,
 }
 
+impl<F: Framing> Configured<F> {
+    fn lengths(&self) -> RangeInclusive<usize> {
+        let (shortest, longest) = self.framing.lengths().into_inner();
+        shortest..=longest.min(self.rules.max_frame)
+    }
+}
+
 impl<F: Framing> Encoder for Configured<F> {
     fn id(&self) -> FramingId {
         self.rules.id
@@ -62,7 +80,8 @@ impl<F: Framing> Encoder for Configured<F> {
 
     #[inline]
     fn encode(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Span, EncodeError> {
-        if payload.len() > self.rules.max_frame {
+        let max_frame = self.rules.max_frame;
+        if payload.len() > max_frame / MAX_GROWTH && self.framing.written_len(payload) > max_frame {
             return Err(EncodeError("the payload is longer than max_frame"));
         }
         let start = out.len();
@@ -72,8 +91,33 @@ impl<F: Framing> Encoder for Configured<F> {
 }
 
 impl<F: Framing> Codec for Configured<F> {
-    fn can_rebuild(&self) -> bool {
-        self.framing.can_rebuild()
+    fn cannot_write(&self) -> Option<&'static str> {
+        self.framing.cannot_write()
+    }
+
+    fn shape(&self, is_datagram: bool) -> Shape {
+        match is_datagram {
+            true => Shape::unknown(0..=self.rules.max_frame),
+            false => Shape::found_by(self.rules.id, self.lengths()),
+        }
+    }
+
+    fn refuses_all(&self, shape: &Shape) -> Option<String> {
+        let (wanted, given) = (self.lengths(), &shape.lengths);
+        let shortest = given.start().saturating_sub(self.framing.most_removed());
+        let (has, takes) = if shortest > *wanted.end() {
+            (format!("at least {}", given.start()), format!("at most {}", wanted.end()))
+        } else if given.end() < wanted.start() {
+            (format!("at most {}", given.end()), format!("at least {}", wanted.start()))
+        } else {
+            let is_own_extended = shape.extends_frames_of(self.rules.id);
+            return self.framing.refuses_all(shape, is_own_extended).map(|error| error.to_string());
+        };
+        Some(format!("each payload has {has} bytes, and the framer writes {takes}"))
+    }
+
+    fn datagram_payload<'a>(&self, datagram: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        self.framing.datagram_payload(datagram, scratch)
     }
 
     fn splits_datagrams(&self) -> bool {

@@ -20,7 +20,7 @@ pub enum FaultKind {
     /// Decoding can resume after this frame.
     #[error("the frame is longer than max_frame")]
     Oversize,
-    /// Nothing after this can be decoded.
+    /// Nothing after this can be decoded, unless the framer can find the start of the next frame.
     #[error("{0}")]
     Corrupt(&'static str),
     #[error("the input ended inside a frame")]
@@ -29,10 +29,21 @@ pub enum FaultKind {
     TimedOut,
 }
 
+impl FaultKind {
+    /// Whether a stream's decoding goes on after this fault.
+    pub fn is_skipped(self, rules: &Rules) -> bool {
+        match self {
+            Self::Oversize => rules.skip_oversize,
+            Self::Corrupt(_) => rules.skip_corrupt,
+            Self::Unfinished | Self::TimedOut => false,
+        }
+    }
+}
+
 /// Storage for decoded frames. Its memory comes from the buffer pool.
 pub struct Batch {
     spans: Vec<Span>,
-    /// A frame that was put together from several reads.
+    /// A frame that was put together from several reads, or rewritten payloads.
     joined: Vec<u8>,
     /// The most frames to decode at a time.
     pub limit: usize,
@@ -41,6 +52,18 @@ pub struct Batch {
 impl Batch {
     pub fn new(limit: usize) -> Self {
         Self { spans: buffer_pool::take(), joined: Vec::new(), limit }
+    }
+
+    /// Replaces the listed frames of `data` with their rewritten payloads.
+    fn rewritten(&mut self, framing: &impl Framing, data: &[u8]) -> Frames<'_> {
+        let len = self.spans.iter().map(|span| span.payload().len()).sum();
+        buffer_pool::give_sized(mem::replace(&mut self.joined, buffer_pool::take_sized(len)));
+        for span in &mut self.spans {
+            let start = self.joined.len();
+            framing.rewrite(&data[span.payload()], &mut self.joined);
+            *span = Span::bare(start..self.joined.len());
+        }
+        Frames::bare(&self.joined, &self.spans)
     }
 
     fn single(&mut self, frame: Vec<u8>, span: Span, framing: FramingId) -> Frames<'_> {
@@ -69,11 +92,15 @@ pub struct Decoder {
     received: u64,
     state: State,
     skipping: bool,
+    /// Stray bytes have been reported, and no frame has ended since.
+    is_resuming: bool,
 }
 
 #[derive(Clone, Copy)]
 enum State {
     Scanning(Nesting),
+    /// See [`Scan::Blank`].
+    Blank,
     /// The frame's length is known, and `missing` bytes are still to come. The lengths of header
     /// and trailer are bounded by the options.
     Filling {
@@ -82,6 +109,13 @@ enum State {
         trailer: u8,
         verbatim: bool,
     },
+}
+
+/// What the bytes that were scanned turned out to be.
+enum Scanned {
+    Frame,
+    /// Some belonged to no frame. What follows them is still to be scanned.
+    Dropped,
 }
 
 impl Default for State {
@@ -106,10 +140,14 @@ impl Decoder {
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>> {
         while !input.is_empty() {
-            if !self.is_inside_frame() {
+            if self.received == 0 {
                 let data = *input;
                 let verbatim = self.decode_in_place(framing, rules, input, batch);
                 if !batch.spans.is_empty() {
+                    self.is_resuming = false;
+                    if F::REWRITES {
+                        return Some(Ok(batch.rewritten(framing, data)));
+                    }
                     if !verbatim {
                         batch.spans.iter_mut().for_each(|span| *span = Span::bare(span.payload()));
                     }
@@ -120,18 +158,27 @@ impl Decoder {
                     break;
                 }
             }
-            if let Err(fault) = self.scan_current_frame(framing, rules, input) {
-                return Some(Err(fault));
+            match self.scan_current_frame(framing, rules, input) {
+                Ok(Scanned::Frame) => {}
+                Ok(Scanned::Dropped) => continue,
+                Err(fault) => return Some(Err(fault)),
             }
-            if let Some((frame, span, framing)) = self.accumulate(rules, input) {
-                return Some(Ok(batch.single(frame, span, framing)));
+            if let Some((frame, span, id)) = self.accumulate(rules, input) {
+                if !F::REWRITES {
+                    return Some(Ok(batch.single(frame, span, id)));
+                }
+                batch.spans.clear();
+                batch.spans.push(span);
+                let frames = batch.rewritten(framing, &frame);
+                buffer_pool::give_sized(frame);
+                return Some(Ok(frames));
             }
         }
         None
     }
 
     /// The fast path: lists whole frames up to the first bad one, and buffers an unfinished tail.
-    /// Returns whether all the listed frames may be written unchanged.
+    /// Either all the listed frames may be written unchanged or none may, and it returns which.
     fn decode_in_place<F: Framing>(
         &mut self,
         framing: &F,
@@ -157,10 +204,15 @@ impl Decoder {
                 Scan::Frame(extent) if extent.payload <= max_frame as u64 => {
                     let payload_end = extent.header + extent.payload as usize;
                     let Some(after) = rest.get(payload_end + extent.trailer..) else { break };
+                    if framing.is_verbatim(Seen::fresh(rest), extent) != verbatim {
+                        if !spans.is_empty() {
+                            break;
+                        }
+                        verbatim = false;
+                    }
                     let (start, end) = (data.len() - rest.len(), data.len() - after.len());
                     let payload = start + extent.header..start + payload_end;
                     spans.push(Span::new(start..end, payload));
-                    verbatim &= framing.is_verbatim(extent);
                     rest = after;
                 }
                 // Buffering the tail now avoids scanning it again.
@@ -168,6 +220,7 @@ impl Decoder {
                     self.state = State::Scanning(nesting);
                     self.hold(mem::take(&mut rest));
                 }
+                Scan::Padding(len) => rest = &rest[len..],
                 _ => break,
             }
         }
@@ -183,28 +236,61 @@ impl Decoder {
         framing: &F,
         rules: &Rules,
         input: &mut &[u8],
-    ) -> Result<(), Fault> {
-        let State::Scanning(nesting) = &mut self.state else { return Ok(()) };
-        let payload = match framing.scan(Seen { earlier: &self.held, fresh: input }, nesting) {
-            Scan::Corrupt(reason) => return Err(self.fault(FaultKind::Corrupt(reason))),
+    ) -> Result<Scanned, Fault> {
+        if let State::Blank = self.state {
+            self.state = State::default();
+        }
+        let State::Scanning(nesting) = &mut self.state else { return Ok(Scanned::Frame) };
+        let seen = Seen { earlier: &self.held, fresh: input };
+        let payload = match framing.scan(seen, nesting) {
+            Scan::Corrupt(reason) => {
+                let fault = self.fault(FaultKind::Corrupt(reason));
+                if !rules.skip_corrupt {
+                    return Err(fault);
+                }
+                self.drop_front(framing.next_start(seen), input);
+                // One run of stray bytes is one fault, in however many reads it comes.
+                let is_reported = mem::replace(&mut self.is_resuming, true);
+                return if is_reported { Ok(Scanned::Dropped) } else { Err(fault) };
+            }
+            Scan::Padding(len) => {
+                self.drop_front(len, input);
+                return Ok(Scanned::Dropped);
+            }
+            Scan::Blank => {
+                self.state = State::Blank;
+                0
+            }
             Scan::More(at_least) => at_least as u64,
             Scan::Frame(extent @ Extent { header, payload, trailer }) => {
                 self.state = State::Filling {
                     missing: extent.total() - self.held.len() as u64,
                     header: header as u32,
                     trailer: trailer as u8,
-                    verbatim: framing.is_verbatim(extent),
+                    verbatim: framing.is_verbatim(seen, extent),
                 };
                 payload
             }
         };
         if self.skipping || payload <= rules.max_frame as u64 {
-            return Ok(());
+            return Ok(Scanned::Frame);
         }
         let fault = self.fault(FaultKind::Oversize);
         self.skipping = true;
         self.accumulate(rules, input);
         Err(fault)
+    }
+
+    /// Drops `len` bytes, first those that are held and then those of `input`.
+    fn drop_front(&mut self, len: usize, input: &mut &[u8]) {
+        let from_held = len.min(self.held.len());
+        self.held.drain(..from_held);
+        self.received -= from_held as u64;
+        if self.held.is_empty() {
+            buffer_pool::give_sized(mem::take(&mut self.held));
+        }
+        *input = &input[len - from_held..];
+        self.offset += (len - from_held) as u64;
     }
 
     /// Takes the part of `input` that belongs to the current frame, and returns the frame if that
@@ -258,10 +344,9 @@ impl Decoder {
         flush: bool,
         batch: &'a mut Batch,
     ) -> Option<Result<Frames<'a>, Fault>> {
-        let payload = framing.start_len()..self.held.len();
-        if !flush || payload.start > payload.end {
+        let Some(payload) = framing.partial_payload(&self.held).filter(|_| flush) else {
             return self.abandon().map(Err);
-        }
+        };
         let oversize = self.fault(FaultKind::Oversize);
         let frame = self.take_held()?;
         if payload.len() > rules.max_frame {
@@ -272,9 +357,9 @@ impl Decoder {
 
     /// Drops the unfinished frame, and reports it unless it was reported as oversize before.
     pub fn abandon(&mut self) -> Option<Fault> {
-        let fault = self.fault(FaultKind::Unfinished);
+        let fault = self.is_inside_frame().then(|| self.fault(FaultKind::Unfinished));
         buffer_pool::give_sized(self.take_held()?);
-        Some(fault)
+        fault
     }
 
     /// Resets to between frames, and returns the current frame's bytes unless it was being skipped.
@@ -288,7 +373,12 @@ impl Decoder {
     }
 
     pub fn is_inside_frame(&self) -> bool {
-        self.received > 0
+        self.received > 0 && !matches!(self.state, State::Blank)
+    }
+
+    /// Whether [`Self::at`] would make a decoder just like this one.
+    pub fn is_at_rest(&self) -> bool {
+        self.received == 0 && !self.is_resuming
     }
 
     /// The stream offset of the current frame, or between frames, of the next byte.

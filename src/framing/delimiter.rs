@@ -5,13 +5,15 @@ use std::sync::Arc;
 
 use super::codec::{Codec, codec};
 use super::masks::find;
-use super::options::{FramerOptions, framer_options};
+use super::options::{FramerOptions, OnCorrupt, framer_options};
 use super::rules::Rules;
 use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen, append};
+use super::shape::Shape;
 use crate::engine::EncodeError;
 use crate::values::{ByteString, List};
 
 const MAX_DELIMITERS: usize = 16;
+const HOLDS_DELIMITER: EncodeError = EncodeError("the payload holds the delimiter");
 
 framer_options! {
     /// Splits the stream into frames at each delimiter.
@@ -23,6 +25,10 @@ framer_options! {
         /// A marker that opens every frame, as in STX…ETX. Between frames, CR and LF are dropped,
         /// and any other byte is corrupt.
         pub start: Option<ByteString>,
+        /// With `start`, what to do with corrupt bytes: `close` the connection, or `skip` them and
+        /// resume at the next start marker.
+        #[serde(default)]
+        pub on_corrupt: OnCorrupt,
         /// Passes on a last frame that has no delimiter, instead of dropping it.
         #[serde(default)]
         pub flush_partial: bool,
@@ -31,24 +37,35 @@ framer_options! {
 
 impl FramerOptions for Delimiter {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
-        let delimiters: Vec<&[u8]> = self.delimiters.iter().map(|bytes| &bytes.0[..]).collect();
-        let start = self.start.as_ref().map(|bytes| &bytes.0[..]);
-        if !(1..=MAX_DELIMITERS).contains(&delimiters.len()) {
-            return Err(format!("`delimiters` must list 1 to {MAX_DELIMITERS} delimiters"));
-        }
-        let has_invalid_length = |marker: &[u8]| !(1..=EDGE).contains(&marker.len());
-        if delimiters.iter().copied().any(has_invalid_length) {
-            return Err(format!("each of `delimiters` must be 1 to {EDGE} bytes long"));
-        }
+        let delimiters = checked_delimiters(&self.delimiters)?;
+        let start = self.start.as_deref();
         if start.is_some_and(has_invalid_length) {
             return Err(format!("`start` must be 1 to {EDGE} bytes long"));
         }
-        let rules = Rules { flush_partial: self.flush_partial, ..self.rules()? };
+        let skip_corrupt = self.on_corrupt == OnCorrupt::Skip;
+        if skip_corrupt && start.is_none() {
+            return Err("`on_corrupt` needs `start`; without it, no input is corrupt".into());
+        }
+        let rules = Rules { flush_partial: self.flush_partial, skip_corrupt, ..self.rules()? };
         Ok(codec(Delimited::new(start.unwrap_or_default(), &delimiters), rules))
     }
 }
 
-struct Delimited {
+fn has_invalid_length(marker: &[u8]) -> bool {
+    !(1..=EDGE).contains(&marker.len())
+}
+
+pub(super) fn checked_delimiters(list: &[ByteString]) -> Result<Vec<&[u8]>, String> {
+    if !(1..=MAX_DELIMITERS).contains(&list.len()) {
+        return Err(format!("`delimiters` must list 1 to {MAX_DELIMITERS} delimiters"));
+    }
+    if list.iter().any(|delimiter| has_invalid_length(delimiter)) {
+        return Err(format!("each of `delimiters` must be 1 to {EDGE} bytes long"));
+    }
+    Ok(list.iter().map(|delimiter| &delimiter[..]).collect())
+}
+
+pub(super) struct Delimited {
     start: Vec<u8>,
     written: Vec<u8>,
     longest_first: Vec<Vec<u8>>,
@@ -62,7 +79,7 @@ struct Delimited {
 
 impl Delimited {
     /// There is at least one delimiter, and none is empty.
-    fn new(start: &[u8], delimiters: &[&[u8]]) -> Self {
+    pub fn new(start: &[u8], delimiters: &[&[u8]]) -> Self {
         let mut longest_first: Vec<_> = delimiters.iter().map(|bytes| bytes.to_vec()).collect();
         longest_first.sort_by_key(|delimiter| std::cmp::Reverse(delimiter.len()));
         let is_last_byte: [bool; 256] = std::array::from_fn(|byte| {
@@ -74,6 +91,11 @@ impl Delimited {
             delimiters[1..].iter().any(|other| other.iter().any(|byte| written.contains(byte)))
                 || (1..written.len()).any(|len| written.ends_with(&written[..len]));
         Self { start, written, longest_first, last_bytes, is_last_byte, can_overlap }
+    }
+
+    /// The longest delimiter that `bytes` ends in.
+    pub fn final_delimiter(&self, bytes: &[u8]) -> Option<&[u8]> {
+        self.longest_first.iter().map(Vec::as_slice).find(|delimiter| bytes.ends_with(delimiter))
     }
 
     #[inline(always)]
@@ -134,7 +156,7 @@ impl Framing for Delimited {
     #[inline]
     fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         if self.find_delimiter(Seen::fresh(payload), 0).is_some() {
-            return Err(EncodeError("the payload holds the delimiter"));
+            return Err(HOLDS_DELIMITER);
         }
         let intended = payload.len()..payload.len() + self.written.len();
         let framed = Seen { earlier: payload, fresh: &self.written };
@@ -151,12 +173,28 @@ impl Framing for Delimited {
         matches!(byte, b'\r' | b'\n') && self.start.first().is_some_and(|&first| first != byte)
     }
 
-    fn start_len(&self) -> usize {
-        self.start.len()
+    /// A marker that the end of the input cuts off counts, since the rest of it may follow.
+    fn next_start(&self, seen: Seen<'_>) -> usize {
+        let may_start =
+            |&at: &usize| seen.has_at(at, &self.start[..self.start.len().min(seen.len() - at)]);
+        (1..seen.len()).find(may_start).unwrap_or(seen.len())
     }
 
-    /// False if another delimiter completes inside the one that is written.
-    fn can_rebuild(&self) -> bool {
-        self.wrap(b"", &mut Vec::new()).is_ok()
+    fn partial_payload(&self, frame: &[u8]) -> Option<Range<usize>> {
+        (frame.len() >= self.start.len()).then_some(self.start.len()..frame.len())
+    }
+
+    fn refuses_all(&self, shape: &Shape, _is_own_extended: bool) -> Option<EncodeError> {
+        if self.longest_first.iter().any(|delimiter| shape.contains(delimiter)) {
+            return Some(HOLDS_DELIMITER);
+        }
+        self.wrap(shape.end(), &mut Vec::new()).err()
+    }
+
+    fn cannot_write(&self) -> Option<&'static str> {
+        self.wrap(b"", &mut Vec::new()).is_err().then_some(
+            "the first of `delimiters` is the one written, and another of them would end the \
+             frame inside it",
+        )
     }
 }

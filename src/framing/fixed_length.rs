@@ -1,6 +1,6 @@
 //! The `fixed_length` framer.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::codec::{Codec, codec};
@@ -44,5 +44,9 @@ impl Framing for Records {
             return Err(EncodeError("the payload does not have the fixed length"));
         }
         Ok(append(out, b"", payload, b""))
+    }
+
+    fn lengths(&self) -> RangeInclusive<usize> {
+        self.0..=self.0
     }
 }

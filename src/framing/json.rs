@@ -1,29 +1,73 @@
 //! The `json` framer.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::codec::{Codec, codec};
+use super::compact::{compact, is_white_space};
 use super::masks::{BLOCK, mask};
-use super::options::{FramerOptions, framer_options};
+use super::options::{FramerOptions, OnCorrupt, framer_options};
+use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
+use super::shape::Shape;
 use crate::engine::EncodeError;
+
+const NOT_ONE_VALUE: EncodeError =
+    EncodeError("the payload is not exactly one JSON object or array");
 
 framer_options! {
     /// Makes a frame of each top-level JSON object or array, without validating it. White space
     /// between values is dropped, and a newline is written after each.
-    pub struct Json {}
+    pub struct Json {
+        /// Removes the white space outside strings from each value that is read or written, so
+        /// that it is one line.
+        #[serde(default)]
+        pub compact: bool,
+        /// What to do with other bytes between values: `close` the connection, or `skip` them and
+        /// resume at the next `{` or `[`.
+        #[serde(default)]
+        pub on_corrupt: OnCorrupt,
+    }
 }
 
 impl FramerOptions for Json {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
-        Ok(codec(Values, self.rules()?))
+        let rules = Rules { skip_corrupt: self.on_corrupt == OnCorrupt::Skip, ..self.rules()? };
+        Ok(if self.compact { codec(Values::<true>, rules) } else { codec(Values::<false>, rules) })
     }
 }
 
-struct Values;
+struct Values<const COMPACT: bool>;
 
-impl Framing for Values {
+impl<const COMPACT: bool> Values<COMPACT> {
+    /// Only a compacted value may have white space around it.
+    #[inline]
+    fn trimmed(mut payload: &[u8]) -> &[u8] {
+        while COMPACT
+            && let [first, rest @ ..] = payload
+            && is_white_space(*first)
+        {
+            payload = rest;
+        }
+        while COMPACT
+            && let [rest @ .., last] = payload
+            && is_white_space(*last)
+        {
+            payload = rest;
+        }
+        payload
+    }
+
+    #[inline]
+    fn is_one_value(&self, bytes: &[u8]) -> bool {
+        let scan = self.scan(Seen::fresh(bytes), &mut Nesting::default());
+        matches!(scan, Scan::Frame(extent) if extent.payload == bytes.len() as u64)
+    }
+}
+
+impl<const COMPACT: bool> Framing for Values<COMPACT> {
+    const REWRITES: bool = COMPACT;
+
     #[inline(always)]
     fn scan(&self, seen: Seen<'_>, nesting: &mut Nesting) -> Scan {
         let brackets = match seen.get(0) {
@@ -40,22 +84,71 @@ impl Framing for Values {
 
     #[inline]
     fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
-        match self.scan(Seen::fresh(payload), &mut Nesting::default()) {
-            Scan::Frame(extent) if extent.payload == payload.len() as u64 => {
-                Ok(append(out, b"", payload, b"\n"))
-            }
-            _ => Err(EncodeError("the payload is not exactly one JSON object or array")),
+        if !self.is_one_value(Self::trimmed(payload)) {
+            return Err(NOT_ONE_VALUE);
         }
+        if !COMPACT {
+            return Ok(append(out, b"", payload, b"\n"));
+        }
+        let start = out.len();
+        self.rewrite(payload, out);
+        if memchr::memchr(b'\n', &out[start..]).is_some() {
+            out.truncate(start);
+            return Err(EncodeError("a JSON string holds a line feed that is not escaped"));
+        }
+        out.push(b'\n');
+        Ok(start..out.len() - 1)
+    }
+
+    fn written_len(&self, payload: &[u8]) -> usize {
+        if !COMPACT {
+            return payload.len();
+        }
+        let mut len = 0;
+        compact(payload, |piece| len += piece.len());
+        len
+    }
+
+    fn most_removed(&self) -> usize {
+        if COMPACT { usize::MAX } else { 0 }
     }
 
     fn is_filler(&self, byte: u8) -> bool {
-        matches!(byte, b' ' | b'\t' | b'\r' | b'\n')
+        is_white_space(byte)
     }
 
     /// A value that arrived with its trailing newline can be written as it is, without a second
     /// scan.
-    fn is_verbatim(&self, extent: Extent) -> bool {
+    fn is_verbatim(&self, _: Seen<'_>, extent: Extent) -> bool {
         extent.trailer == 1
+    }
+
+    fn next_start(&self, seen: Seen<'_>) -> usize {
+        seen.earlier.len() + memchr::memchr2(b'{', b'[', seen.fresh).unwrap_or(seen.fresh.len())
+    }
+
+    fn rewrite(&self, payload: &[u8], out: &mut Vec<u8>) {
+        compact(payload, |piece| out.extend_from_slice(piece));
+    }
+
+    fn datagram_payload<'a>(&self, datagram: &'a [u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        if !COMPACT || !self.is_one_value(Self::trimmed(datagram)) {
+            return datagram;
+        }
+        self.rewrite(datagram, scratch);
+        scratch
+    }
+
+    fn lengths(&self) -> RangeInclusive<usize> {
+        b"{}".len()..=usize::MAX
+    }
+
+    fn refuses_all(&self, shape: &Shape, is_own_extended: bool) -> Option<EncodeError> {
+        let (start, end) = (Self::trimmed(shape.start()), Self::trimmed(shape.end()));
+        let is_refused = start.first().is_some_and(|first| !b"{[".contains(first))
+            || end.last().is_some_and(|last| !b"}]".contains(last))
+            || (is_own_extended && !(COMPACT && end.is_empty()));
+        is_refused.then_some(NOT_ONE_VALUE)
     }
 }
 

@@ -1,13 +1,18 @@
 //! The `length_field` framer.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use super::codec::{Codec, codec};
+use super::length_encoding::{Binary, ByteOrder, Decimal, MAX_DIGITS, Number};
 use super::options::{FramerOptions, framer_options};
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
+use super::shape::Shape;
 use crate::engine::EncodeError;
 use crate::values::choice;
+
+const WRONG_LENGTH: EncodeError =
+    EncodeError("the payload's own length field does not give its length");
 
 framer_options! {
     /// Splits the stream into frames by a length in their header, as Netty's
@@ -16,10 +21,15 @@ framer_options! {
         /// How many bytes come before the length field.
         #[serde(default)]
         pub offset: u16,
-        /// The size of the length field in bytes: 1, 2, 3, 4 or 8. The length is unsigned.
+        /// The size of the length field in bytes: 1, 2, 3, 4 or 8 for `binary`, up to 18 for
+        /// `ascii`, and up to 9 for `bcd`. The length is unsigned.
         #[serde(default = "default_width")]
         pub width: u8,
-        /// The byte order of the length field: `big` or `little`.
+        /// How the field holds the length: as a `binary` number, as `ascii` digits, or as `bcd`
+        /// digits, two in each byte.
+        #[serde(default)]
+        pub encoding: Encoding,
+        /// The byte order of a `binary` length field: `big` or `little`.
         #[serde(default)]
         pub byte_order: ByteOrder,
         /// Added to the length to give the number of bytes after the field. For a length that
@@ -35,10 +45,11 @@ framer_options! {
 
 choice! {
     #[derive(Default)]
-    pub enum ByteOrder {
+    pub enum Encoding {
         #[default]
-        Big = "big",
-        Little = "little",
+        Binary = "binary",
+        Ascii = "ascii",
+        Bcd = "bcd",
     }
 }
 
@@ -48,14 +59,35 @@ fn default_width() -> u8 {
 
 impl FramerOptions for LengthField {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
-        let rules = self.rules()?;
-        if ![1, 2, 3, 4, 8].contains(&self.width) {
-            return Err("`width` must be 1, 2, 3, 4 or 8".into());
+        let (decimal, widest) = match self.encoding {
+            Encoding::Binary if [1, 2, 3, 4, 8].contains(&self.width) => {
+                return self.build_with(Binary(self.byte_order));
+            }
+            Encoding::Binary => return Err("`width` must be 1, 2, 3, 4 or 8".into()),
+            Encoding::Ascii => (Decimal::Ascii, MAX_DIGITS),
+            Encoding::Bcd => (Decimal::Packed, MAX_DIGITS / 2),
+        };
+        if !(1..=widest).contains(&usize::from(self.width)) {
+            return Err(format!("`width` must be 1 to {widest} for `{}`", self.encoding));
         }
+        if self.byte_order != ByteOrder::Big {
+            return Err(
+                "`byte_order` needs `encoding = \"binary\"`; digits always begin with the \
+                        most significant"
+                    .into(),
+            );
+        }
+        self.build_with(decimal)
+    }
+}
+
+impl LengthField {
+    fn build_with(&self, number: impl Number) -> Result<Arc<dyn Codec>, String> {
+        let rules = self.rules()?;
         let (offset, width) = (usize::from(self.offset), usize::from(self.width));
         let layout = Layout {
             field: offset..offset + width,
-            byte_order: self.byte_order,
+            number,
             adjustment: self.adjustment.into(),
             strip: self.strip.map_or(if offset == 0 { width } else { 0 }, usize::from),
         };
@@ -72,36 +104,20 @@ impl FramerOptions for LengthField {
     }
 }
 
-struct Layout {
+struct Layout<N> {
     field: Range<usize>,
-    byte_order: ByteOrder,
+    number: N,
     adjustment: i64,
     strip: usize,
 }
 
-impl Layout {
+impl<N: Number> Layout<N> {
     fn largest_length(&self) -> i64 {
-        (u64::MAX >> (64 - 8 * self.field.len())).min(i64::MAX as u64) as i64
+        self.number.largest(self.field.len())
     }
 
     fn is_prefix(&self) -> bool {
         self.field == (0..self.strip)
-    }
-
-    #[inline(always)]
-    fn read_length(&self, seen: Seen<'_>) -> Option<u64> {
-        let unused_bits = 64 - 8 * self.field.len();
-        let in_fresh = self.field.start.checked_sub(seen.earlier.len());
-        // One 8-byte load covers every width, except at the edge of a read.
-        let word = match in_fresh.and_then(|index| seen.fresh.get(index..)?.first_chunk()) {
-            Some(word) => *word,
-            None if seen.len() < self.field.end => return None,
-            None => std::array::from_fn(|index| seen.get(self.field.start + index).unwrap_or(0)),
-        };
-        Some(match self.byte_order {
-            ByteOrder::Big => u64::from_be_bytes(word) >> unused_bits,
-            ByteOrder::Little => u64::from_le_bytes(word) & (u64::MAX >> unused_bits),
-        })
     }
 
     #[inline]
@@ -110,22 +126,20 @@ impl Layout {
         if !(0..=self.largest_length()).contains(&length) {
             return Err(EncodeError("the payload's length does not fit the length field"));
         }
-        let width = self.field.len();
-        let word = match self.byte_order {
-            ByteOrder::Big => (length << (64 - 8 * width)).to_be_bytes(),
-            ByteOrder::Little => length.to_le_bytes(),
-        };
-        Ok(append(out, &word[..width], payload, b""))
+        out.reserve(self.field.len() + payload.len());
+        self.number.write(length, self.field.len(), out);
+        Ok(append(out, b"", payload, b""))
     }
 }
 
-impl Framing for Layout {
+impl<N: Number> Framing for Layout<N> {
     #[inline(always)]
     fn scan(&self, seen: Seen<'_>, _: &mut Nesting) -> Scan {
-        let Some(length) = self.read_length(seen) else { return Scan::More(0) };
-        if length > i64::MAX as u64 {
-            return Scan::Corrupt("the length does not fit 63 bits");
-        }
+        let length = match self.number.read(seen, &self.field) {
+            Ok(Some(length)) => length,
+            Ok(None) => return Scan::More(0),
+            Err(reason) => return Scan::Corrupt(reason),
+        };
         let Some(after_field) = length.checked_add_signed(self.adjustment) else {
             return Scan::Corrupt("the length ends the frame inside its own header");
         };
@@ -147,11 +161,30 @@ impl Framing for Layout {
             Scan::Frame(extent) if extent.payload == payload.len() as u64 => {
                 Ok(append(out, b"", payload, b""))
             }
-            _ => Err(EncodeError("the payload's own length field does not give its length")),
+            _ => Err(WRONG_LENGTH),
         }
     }
 
-    fn can_rebuild(&self) -> bool {
-        self.is_prefix() || self.strip == 0
+    fn lengths(&self) -> RangeInclusive<usize> {
+        let kept = self.field.end as i64 - self.strip as i64;
+        let shortest = kept + self.adjustment.max(0);
+        let longest = self.largest_length().saturating_add(kept + self.adjustment);
+        shortest.max(0) as usize..=usize::try_from(longest).unwrap_or(usize::MAX)
+    }
+
+    fn refuses_all(&self, shape: &Shape, is_own_extended: bool) -> Option<EncodeError> {
+        let is_wrong = match self.scan(Seen::fresh(shape.start()), &mut Nesting::default()) {
+            Scan::Frame(extent) => !shape.lengths.contains(&(extent.payload as usize)),
+            Scan::Corrupt(_) => true,
+            _ => is_own_extended,
+        };
+        (self.strip == 0 && is_wrong).then_some(WRONG_LENGTH)
+    }
+
+    fn cannot_write(&self) -> Option<&'static str> {
+        (!self.is_prefix() && self.strip != 0).then_some(
+            "a `length_field` can be written only if `strip` is 0, or removes just the length at \
+             offset 0",
+        )
     }
 }

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use super::codec::{Codec, codec};
 use super::masks::{CHUNK, HAS_VECTORS, find, positions};
+use super::newline::{ENDS_IN_CR, HOLDS_LINE_FEED, OnNewline, has_ambiguous_cr};
 use super::options::{FramerOptions, framer_options};
 use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
+use super::shape::Shape;
 use crate::engine::{EncodeError, Span};
 use crate::values::choice;
 
@@ -20,6 +22,10 @@ framer_options! {
         /// Passes on a last line that has no ending, instead of dropping it.
         #[serde(default)]
         pub flush_partial: bool,
+        /// What to do with an LF in a payload that is written: `drop` the frame, `escape` the LF as
+        /// `#012`, or write a `space` for it.
+        #[serde(default)]
+        pub on_newline: OnNewline,
     }
 }
 
@@ -35,11 +41,25 @@ choice! {
 impl FramerOptions for Line {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
         let rules = Rules { flush_partial: self.flush_partial, ..self.rules()? };
-        Ok(codec(Lines(self.ending), rules))
+        Ok(codec(Lines { ending: self.ending, on_newline: self.on_newline }, rules))
     }
 }
 
-pub(super) struct Lines(pub Ending);
+impl Ending {
+    #[inline]
+    fn bytes(self) -> &'static [u8] {
+        match self {
+            Self::Lf => b"\n",
+            Self::Crlf => b"\r\n",
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Lines {
+    pub ending: Ending,
+    pub on_newline: OnNewline,
+}
 
 impl Framing for Lines {
     const SPLITS_DATAGRAMS: bool = true;
@@ -84,15 +104,27 @@ impl Framing for Lines {
 
     #[inline]
     fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
-        if find(b'\n', payload).is_some() {
-            return Err(EncodeError("the payload holds a line feed"));
+        let is_plain = find(b'\n', payload).is_none();
+        match self.ending {
+            Ending::Lf if is_plain && !payload.ends_with(b"\r") => {
+                Ok(append(out, b"", payload, b"\n"))
+            }
+            Ending::Crlf if is_plain => Ok(append(out, b"", payload, b"\r\n")),
+            ending => self.on_newline.write_line(payload, ending.bytes(), out),
         }
-        match self.0 {
-            Ending::Lf if payload.ends_with(b"\r") => Err(EncodeError(
-                "the payload ends in CR, which would be read as part of the line ending",
-            )),
-            Ending::Lf => Ok(append(out, b"", payload, b"\n")),
-            Ending::Crlf => Ok(append(out, b"", payload, b"\r\n")),
+    }
+
+    fn written_len(&self, payload: &[u8]) -> usize {
+        self.on_newline.written_len(payload, self.ending.bytes())
+    }
+
+    fn refuses_all(&self, shape: &Shape, _is_own_extended: bool) -> Option<EncodeError> {
+        match self.on_newline {
+            OnNewline::Drop if shape.contains(b"\n") => Some(HOLDS_LINE_FEED),
+            OnNewline::Drop if has_ambiguous_cr(shape.end(), self.ending.bytes()) => {
+                Some(ENDS_IN_CR)
+            }
+            _ => None,
         }
     }
 }

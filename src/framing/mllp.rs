@@ -5,21 +5,32 @@ use std::sync::Arc;
 
 use super::codec::{Codec, codec};
 use super::masks::find;
-use super::options::{FramerOptions, framer_options};
+use super::options::{FramerOptions, OnCorrupt, framer_options};
+use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
+use super::shape::Shape;
 use crate::engine::EncodeError;
 
 const START_BLOCK: u8 = 0x0b;
 const END_BLOCK: [u8; 2] = [0x1c, b'\r'];
+const HOLDS_END: EncodeError = EncodeError("the payload holds the end of an MLLP block");
 
 framer_options! {
     /// Splits the stream into HL7's MLLP blocks: the byte 0b, the message, and the bytes 1c 0d.
-    pub struct Mllp {}
+    ///
+    /// CR, LF, NUL, space and tab between blocks are dropped.
+    pub struct Mllp {
+        /// What to do with other bytes between blocks: `close` the connection, or `skip` them and
+        /// resume at the next 0b.
+        #[serde(default)]
+        pub on_corrupt: OnCorrupt,
+    }
 }
 
 impl FramerOptions for Mllp {
     fn build(&self) -> Result<Arc<dyn Codec>, String> {
-        Ok(codec(Blocks, self.rules()?))
+        let skip_corrupt = self.on_corrupt == OnCorrupt::Skip;
+        Ok(codec(Blocks, Rules { skip_corrupt, ..self.rules()? }))
     }
 }
 
@@ -57,12 +68,20 @@ impl Framing for Blocks {
     #[inline]
     fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError> {
         match find_end_block(payload) {
-            Some(_) => Err(EncodeError("the payload holds the end of an MLLP block")),
+            Some(_) => Err(HOLDS_END),
             None => Ok(append(out, &[START_BLOCK], payload, &END_BLOCK)),
         }
     }
 
     fn is_filler(&self, byte: u8) -> bool {
-        matches!(byte, b'\r' | b'\n')
+        matches!(byte, b'\r' | b'\n' | 0 | b' ' | b'\t')
+    }
+
+    fn next_start(&self, seen: Seen<'_>) -> usize {
+        seen.earlier.len() + find(START_BLOCK, seen.fresh).unwrap_or(seen.fresh.len())
+    }
+
+    fn refuses_all(&self, shape: &Shape, _is_own_extended: bool) -> Option<EncodeError> {
+        shape.contains(&END_BLOCK).then_some(HOLDS_END)
     }
 }

@@ -4,17 +4,21 @@
 //! The [`Decoder`] holds the state between reads, for every framer alike.
 
 mod codec;
+mod compact;
 mod decoder;
 mod delimiter;
 mod fixed_length;
 mod json;
+mod length_encoding;
 mod length_field;
 mod line;
 mod masks;
 mod mllp;
+mod newline;
 mod options;
 mod rules;
 mod scan;
+mod shape;
 mod syslog;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -30,5 +34,6 @@ pub use line::Line;
 pub use mllp::Mllp;
 pub use options::FramerOptions;
 pub use rules::Rules;
+pub use shape::Shape;
 pub use syslog::Syslog;
 pub use varint::Varint;

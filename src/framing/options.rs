@@ -24,6 +24,15 @@ choice! {
     }
 }
 
+choice! {
+    #[derive(Default)]
+    pub enum OnCorrupt {
+        #[default]
+        Close = "close",
+        Skip = "skip",
+    }
+}
+
 pub fn default_max_frame() -> Size {
     Size(MIB)
 }
@@ -40,6 +49,7 @@ pub fn rules(max_frame: Size, on_oversize: OnOversize, timeout: Timeout) -> Resu
         id: FramingId::unique(),
         max_frame: max_frame.0,
         skip_oversize: on_oversize == OnOversize::Skip,
+        skip_corrupt: false,
         frame_timeout: timeout.0,
         flush_partial: false,
     })

@@ -1,25 +1,41 @@
 //! What a framer has to provide: pure functions that find the end of a frame and wrap a payload.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
+use super::shape::Shape;
 use crate::engine::{EncodeError, Span};
 
 /// How many bytes at each end of an oversize frame are remembered while it is skipped.
 pub const EDGE: usize = 64;
 
+/// No framer writes more bytes than this for one byte of a payload.
+pub const MAX_GROWTH: usize = 4;
+
 pub trait Framing: Send + Sync + 'static {
     /// Whether a datagram may hold several frames.
     const SPLITS_DATAGRAMS: bool = false;
     const IS_LINE: bool = false;
+    /// Whether the payloads that are read go through [`Self::rewrite`].
+    const REWRITES: bool = false;
 
     /// Looks for the end of the frame that `seen` begins. The cost must be proportional to
     /// `seen.fresh`, not `seen.earlier`, and the result must not depend on where the input was
     /// split between them. Once the extent of a frame is known, it is not scanned again.
     fn scan(&self, seen: Seen<'_>, nesting: &mut Nesting) -> Scan;
 
-    /// Appends one frame that would be read back as exactly `payload`, and returns the payload's
-    /// range in `out`. On an error `out` is unchanged.
+    /// Appends one frame, and returns the range in `out` that would be read back as its payload.
+    /// That is `payload`, unless the options ask for a change. On an error `out` is unchanged.
     fn wrap(&self, payload: &[u8], out: &mut Vec<u8>) -> Result<Range<usize>, EncodeError>;
+
+    /// The length of `payload` once `wrap` has changed it.
+    fn written_len(&self, payload: &[u8]) -> usize {
+        payload.len()
+    }
+
+    /// The most bytes that `wrap` removes from a payload.
+    fn most_removed(&self) -> usize {
+        0
+    }
 
     /// An optional fast path that replaces `scan`: lists any number of whole frames from the front
     /// of `data`, within the limits, and returns where the last one ends.
@@ -39,17 +55,45 @@ pub trait Framing: Send + Sync + 'static {
     }
 
     /// Whether an inherited framer may write this frame just as it came.
-    fn is_verbatim(&self, _extent: Extent) -> bool {
+    fn is_verbatim(&self, _seen: Seen<'_>, _extent: Extent) -> bool {
         true
     }
 
-    /// The length of the marker that opens a frame. It is removed from a flushed partial frame.
-    fn start_len(&self) -> usize {
-        0
+    /// After `scan` has found stray bytes: the next position at which a frame may begin, or else
+    /// the length of `seen`. It is never 0.
+    fn next_start(&self, seen: Seen<'_>) -> usize {
+        seen.len()
     }
 
-    fn can_rebuild(&self) -> bool {
-        true
+    /// The payload of an unfinished frame that is flushed, if it can be flushed.
+    fn partial_payload(&self, frame: &[u8]) -> Option<Range<usize>> {
+        Some(0..frame.len())
+    }
+
+    /// Appends a payload that was read, in the form in which it is passed on.
+    fn rewrite(&self, payload: &[u8], out: &mut Vec<u8>) {
+        out.extend_from_slice(payload);
+    }
+
+    /// The payload of a datagram that is one frame. It lies in `datagram` or in `scratch`.
+    fn datagram_payload<'a>(&self, datagram: &'a [u8], _scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        datagram
+    }
+
+    /// The lengths that a payload in a stream can have, whatever `max_frame` is.
+    fn lengths(&self) -> RangeInclusive<usize> {
+        0..=usize::MAX
+    }
+
+    /// Why `wrap` is certain to refuse every payload of this shape, lengths aside.
+    /// `is_own_extended` says that each is a payload that this framer read, with bytes appended.
+    fn refuses_all(&self, _shape: &Shape, _is_own_extended: bool) -> Option<EncodeError> {
+        None
+    }
+
+    /// Why no payload at all can be framed with these options, as advice to their author.
+    fn cannot_write(&self) -> Option<&'static str> {
+        None
     }
 }
 
@@ -93,6 +137,10 @@ pub enum Scan {
     Frame(Extent),
     /// The frame's end is not known yet. The payload has at least this many bytes.
     More(usize),
+    /// This many bytes belong to no frame, and are dropped.
+    Padding(usize),
+    /// All bytes so far are padding, unless what follows makes them the start of a frame.
+    Blank,
     Corrupt(&'static str),
 }
 

@@ -17,5 +17,5 @@ pub use setup::assembly::{is_one_way, prepare_accept, prepare_listener, prepare_
 pub use setup::build_context::{BuildContext, ReloadState, Transport};
 pub use setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
 pub use setup::order::{check_handlers, check_listener_pipeline};
-pub use setup::spec::{CANNOT_REBUILD, Destination, Destinations, Entries, Entry, Flow, Spec};
+pub use setup::spec::{Destination, Destinations, Entries, Entry, Flow, Spec};
 pub use setup::target::{Per, Target};

@@ -51,7 +51,7 @@ fn syslog_refuses_impossible_counts() {
 }
 
 #[test]
-fn mllp_allows_only_line_ends_between_blocks() {
+fn mllp_allows_only_padding_between_blocks() {
     assert_decodes("mllp", b"\r\n\x0bA\r\x1c\r\n\x0bB\x1c\r\r\n", &["A\r", "B"], None);
     assert_decodes("mllp", b"\x0bA\x1c\rMSH|\x0bB\x1c\r", &["A"], Some("4: stray bytes"));
 }
@@ -151,10 +151,10 @@ fn some_layouts_cannot_be_rebuilt() {
         "length_field offset = 1, width = 2, strip = 3",
         "delimiter delimiters = ['ab', 'a']",
     ] {
-        assert!(!framer(text).can_rebuild(), "{text}");
+        assert!(framer(text).cannot_write().is_some(), "{text}");
         assert_eq!(encode(&*framer(text), b"x"), None);
     }
-    assert!(
-        framer("length_field").can_rebuild() && framer("length_field offset = 2").can_rebuild()
-    );
+    for text in ["length_field", "length_field offset = 2"] {
+        assert_eq!(framer(text).cannot_write(), None);
+    }
 }

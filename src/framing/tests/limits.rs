@@ -6,7 +6,7 @@ use nix::time::ClockId;
 
 use super::*;
 
-const VARIABLE_LENGTH: [&str; 10] = [
+const VARIABLE_LENGTH: [&str; 14] = [
     "line ending = 'lf'",
     "line ending = 'crlf'",
     "delimiter delimiters = ['<END>', '##'], start = '<<'",
@@ -17,6 +17,10 @@ const VARIABLE_LENGTH: [&str; 10] = [
     "syslog output = 'octet_count'",
     "syslog output = 'line'",
     "mllp on_oversize = 'close'",
+    "mllp on_corrupt = 'skip'",
+    "json compact = true",
+    "length_field encoding = 'bcd', width = 3",
+    "syslog output = 'line', on_newline = 'escape', delimiters = [\"\\n\", 'END']",
 ];
 
 /// A payload that every framer can encode, if it has at least two bytes.

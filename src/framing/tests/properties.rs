@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::*;
 
 /// Each framer with the bytes that mean something to it.
-const FRAMERS: [(&str, &[u8]); 17] = [
+const FRAMERS: [(&str, &[u8]); 23] = [
     ("line", b"aaab\r\n"),
     ("line ending = 'crlf', flush_partial = true", b"aaab\r\n"),
     ("delimiter delimiters = ['aab', 'ba', 'bbbb']", b"abc"),
@@ -20,9 +20,28 @@ const FRAMERS: [(&str, &[u8]); 17] = [
     ("varint", b"\0\x01\x09\x80\x81\xff"),
     ("json", b"{}[]\"\\ \na"),
     ("syslog", b"0112 <a\r\n"),
-    ("syslog output = 'line'", b"0112 <aaaa\r\n"),
+    ("syslog output = 'line'", b"0112aaaa\r"),
     ("mllp", b"\x0b\x1c\r\naa"),
     ("length_field width = 2", b"\0\0\x01\x03"),
+    ("length_field encoding = 'ascii', width = 3", b"00001a"),
+    ("length_field encoding = 'bcd', width = 2, adjustment = -2", b"\0\0\x03\x10\x1a"),
+    ("mllp on_corrupt = 'skip'", b"\x0b\x1c\r\0 aa"),
+    ("json on_corrupt = 'skip'", b"{}[]\"\\ \na,"),
+    ("delimiter start = 'aab', delimiters = 'ba', on_corrupt = 'skip'", b"aaabc\n"),
+    (
+        r#"syslog delimiters = ["\n", "\u0000", "ab", " b"], flush_partial = true"#,
+        b"12  <<ab\0\r\n",
+    ),
+];
+
+/// Those that may change a payload when they write it.
+const CHANGING: [(&str, &[u8]); 6] = [
+    ("syslog output = 'line'", b"012  \t<<a\0\r\n"),
+    ("syslog output = 'line', on_newline = 'escape'", b"012  <<a\0\r\n"),
+    ("syslog output = 'line', on_newline = 'space'", b"012  <<a\0\r\n"),
+    ("line on_newline = 'escape'", b"aa\r\n"),
+    ("line on_newline = 'space', ending = 'crlf'", b"aa\r\n"),
+    ("json compact = true, on_corrupt = 'skip'", b"{}[]\"\\  \na,"),
 ];
 
 fn random_bytes(rng: &mut Rng, alphabet: &[u8], longest: usize) -> Vec<u8> {
@@ -53,7 +72,7 @@ fn random_reads<'a>(rng: &mut Rng, mut input: &'a [u8]) -> Vec<&'a [u8]> {
 #[test]
 fn the_split_does_not_matter() {
     let mut rng = Rng::with_seed(1);
-    for (text, alphabet) in FRAMERS {
+    for (text, alphabet) in FRAMERS.into_iter().chain(CHANGING) {
         let writer = framer(text);
         let mut frames = 0;
         for _ in 0..400 {
@@ -80,6 +99,10 @@ fn the_split_does_not_matter() {
 /// Encodes the payloads that fit, checks that they are read back, and returns those.
 fn round_trip(rng: &mut Rng, text: &str, mut payloads: Vec<Vec<u8>>) -> Vec<Vec<u8>> {
     let (codec, mut wire) = (framer(text), Vec::new());
+    // What a syslog line does with these is tested with the framers that change payloads.
+    if text.contains("output = 'line'") {
+        payloads.retain(|payload| !payload.ends_with(b"\n") && !payload.starts_with(b" "));
+    }
     payloads.retain(|payload| codec.encode(payload, &mut wire).is_ok());
     let outcome = decode(&*codec, random_reads(rng, &wire));
     assert_eq!(outcome, Outcome { payloads, faults: vec![], inherited: wire }, "{text}");
@@ -93,6 +116,61 @@ fn what_is_encoded_is_read_back() {
         let payloads = (0..2000).map(|_| random_payload(&mut rng, alphabet)).collect();
         assert!(round_trip(&mut rng, text, payloads).len() > 100, "{text}");
     }
+}
+
+#[test]
+fn a_changed_payload_is_read_back_as_one_frame_and_is_not_changed_again() {
+    let mut rng = Rng::with_seed(5);
+    for (text, alphabet) in CHANGING {
+        let (codec, mut wire, mut written) = (framer(text), Vec::new(), Vec::new());
+        for _ in 0..5000 {
+            if let Ok(span) = codec.encode(&random_payload(&mut rng, alphabet), &mut wire) {
+                written.push(wire[span.payload()].to_vec());
+            }
+        }
+        let outcome = decode(&*codec, random_reads(&mut rng, &wire));
+        assert!(written.len() > 500 && outcome.faults.is_empty(), "{text}");
+        assert!(outcome.payloads == written, "{text}");
+        assert!(round_trip(&mut rng, text, written).len() > 500, "{text}");
+    }
+}
+
+#[test]
+fn compact_json_agrees_with_a_json_library() {
+    fn value(rng: &mut Rng, depth: u8) -> Value {
+        let text = |rng: &mut Rng| String::from_utf8(random_bytes(rng, b"a \"\\\n[}", 5)).unwrap();
+        match rng.u8(..if depth == 0 { 2 } else { 4 }) {
+            0 => rng.i32(..).into(),
+            1 => text(rng).into(),
+            2 => (0..rng.u8(..4)).map(|_| value(rng, depth - 1)).collect(),
+            _ => (0..rng.u8(..4)).map(|_| (text(rng), value(rng, depth - 1))).collect(),
+        }
+    }
+    let (mut rng, codec) = (Rng::with_seed(6), framer("json compact = true"));
+    for _ in 0..500 {
+        let value = Value::from(vec![value(&mut rng, 4)]);
+        let outcome = decode(&*codec, random_reads(&mut rng, format!("{value:#}").as_bytes()));
+        assert_eq!(outcome.inherited, format!("{value}\n").as_bytes());
+    }
+}
+
+#[test]
+fn no_payload_of_a_shape_that_is_said_to_be_refused_can_be_written() {
+    let (mut rng, mut refused) = (Rng::with_seed(7), 0);
+    for (text, alphabet) in FRAMERS.into_iter().chain(CHANGING) {
+        let codec = framer(text);
+        for _ in 0..2000 {
+            let [start, middle, end] = [(); 3].map(|()| random_bytes(&mut rng, alphabet, 4));
+            let unknown = Shape::unknown(rng.usize(..=middle.len())..=middle.len());
+            let shape = Shape::literal(&start).then(&unknown).then(&Shape::literal(&end));
+            if let Some(reason) = codec.refuses_all(&shape) {
+                let payload = [start, middle, end].concat();
+                assert_eq!(encode(&*codec, &payload), None, "{text}: {reason}, {shape:?}");
+                refused += 1;
+            }
+        }
+    }
+    assert!(refused > 5000);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::report::{BATCH_LIMIT, pass_on, report};
-use crate::engine::{Context, Frames, Inbound, Message, Span};
+use crate::engine::{Context, Frames, Inbound, Message, Span, buffer_pool};
 use crate::framing::Codec;
 use crate::framing::{Batch, Decoder, Fault, FaultKind};
 
@@ -16,7 +16,10 @@ impl DatagramReader {
         } else if datagram.len() > self.0.rules().max_frame {
             report(ctx, Fault { offset: 0, kind: FaultKind::Oversize });
         } else {
-            pass_on(ctx, Frames::bare(datagram, &[Span::bare(0..datagram.len())]));
+            let mut scratch = buffer_pool::take();
+            let payload = self.0.datagram_payload(datagram, &mut scratch);
+            pass_on(ctx, Frames::bare(payload, &[Span::bare(0..payload.len())]));
+            buffer_pool::give(scratch);
         }
     }
 
@@ -27,6 +30,7 @@ impl DatagramReader {
             match decoded {
                 Ok(frames) => pass_on(ctx, frames),
                 Err(fault @ Fault { kind: FaultKind::Oversize, .. }) => report(ctx, fault),
+                Err(corrupt) if self.0.rules().skip_corrupt => report(ctx, corrupt),
                 Err(corrupt) => return report(ctx, corrupt),
             }
         }

@@ -51,6 +51,7 @@ impl Spec for Framer {
                            an upstream's `pipeline`";
             report.error(entry.span.clone(), message);
         }
+        flow.shape = self.codec.shape(flow.is_datagram);
         flow.note_reader(entry);
     }
 

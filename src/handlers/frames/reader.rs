@@ -66,7 +66,7 @@ impl StreamReader {
         job(&mut state, &*self.codec, ctx);
         ctx.set_held(state.decoder.held_bytes() + state.postponed.capacity());
 
-        if state.decoder.is_inside_frame() || !state.postponed.is_empty() {
+        if !state.decoder.is_at_rest() || !state.postponed.is_empty() {
             if let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| !ctx.has_timer()) {
                 ctx.set_timer(ctx.now() + timeout);
             }
@@ -79,6 +79,11 @@ impl StreamReader {
 }
 
 impl ReadState {
+    /// Padding and skipped bytes are no frame, so silence after them is not a timeout.
+    fn is_inside_frame(&self) -> bool {
+        self.decoder.is_inside_frame() || !self.postponed.is_empty()
+    }
+
     fn receive(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, input: &[u8]) {
         if !self.postponed.is_empty() {
             return self.postponed.extend_from_slice(input);
@@ -124,7 +129,7 @@ impl ReadState {
                 Some(Err(fault)) => {
                     report(ctx, fault);
                     let reason = match fault.kind {
-                        FaultKind::Oversize if codec.rules().skip_oversize => continue,
+                        kind if kind.is_skipped(codec.rules()) => continue,
                         FaultKind::Oversize => CloseReason::Oversize,
                         _ => CloseReason::Corrupt,
                     };
@@ -186,8 +191,8 @@ impl Inbound for StreamReader {
 
     /// Reads never reset the timer. When it fires, this checks the time of the last read.
     fn timer(&mut self, ctx: &mut Context<'_>) {
-        let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| self.state.is_some())
-        else {
+        let is_waiting = self.state.as_ref().is_some_and(|state| state.is_inside_frame());
+        let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| is_waiting) else {
             return;
         };
         let deadline = ctx.channel().silent_since(ctx.now()) + timeout;

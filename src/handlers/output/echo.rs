@@ -26,7 +26,7 @@ pub struct Echo {}
 impl Spec for Echo {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
         if !flow.is_datagram {
-            flow.require_writable(entry.span.clone(), report);
+            flow.require_writable("the client", entry.span.clone(), report);
         } else if flow.is_public {
             let message = "UDP `echo` on a public address can be used for reflection attacks; \
                            bind a loopback or private address";

@@ -1,8 +1,9 @@
 //! Whether what a pipeline carries can be delivered to a target.
 
-use super::spec::{CANNOT_REBUILD, Destination, Entry, Flow};
+use super::spec::{Destination, Entry, Flow, no_frame_can_pass};
 use super::target::{Per, Target};
 use crate::document::Report;
+use crate::engine::MAX_DATAGRAM;
 use crate::upstream::{Balance, Key, Unavailable, UpstreamOptions};
 use crate::values::{nearest, unknown_name};
 
@@ -79,15 +80,32 @@ fn check_framed(
 ) {
     let span = entry.span_of("to");
     let outgoing = into.pipeline.map_or_else(|| flow.codec.clone(), |own| own.codec());
+    let receiver = format!("`{to}`");
     if into.options.is_datagram() {
-        if into.options.max_datagram.is_some() && !outgoing.is_some_and(|codec| codec.is_line()) {
+        let largest = into.options.max_datagram.map_or(MAX_DATAGRAM, |size| size.0);
+        let shortest = *flow.shape.lengths.start();
+        let packer =
+            outgoing.filter(|codec| into.options.max_datagram.is_some() && codec.is_line());
+        if into.options.max_datagram.is_some() && packer.is_none() {
             let message = format!(
                 "upstream `{to}` has `max_datagram`, which needs the `line` framer: its own, or \
                  without a `pipeline` this listener's"
             );
             report.error(span.clone(), message);
+        } else if shortest > largest {
+            let reason = format!(
+                "each payload has at least {shortest} bytes, and a datagram at most {largest}"
+            );
+            report.warn(span.clone(), no_frame_can_pass(&receiver, &reason));
+        } else if let Some(codec) = packer {
+            flow.warn_if_all_refused(&*codec, &receiver, span.clone(), report);
         }
-    } else if outgoing.is_none() {
+    } else if let Some(codec) = outgoing {
+        match into.pipeline {
+            Some(_) => flow.warn_if_all_refused(&*codec, &receiver, span.clone(), report),
+            None => flow.require_writable(&receiver, span.clone(), report),
+        }
+    } else {
         let frames = if flow.is_datagram { "datagrams" } else { "frames" };
         let place = match into.pipeline {
             Some(_) => "in the upstream's `pipeline`",
@@ -98,14 +116,14 @@ fn check_framed(
              {place}"
         );
         report.error(span.clone(), message);
-    } else if into.pipeline.is_none() {
-        flow.require_writable(span.clone(), report);
     }
 
     let converts_replies = into.pipeline.is_some() || into.options.is_datagram();
     let has_replies = entry.is_last && per == Per::Connection && !flow.is_datagram;
-    if has_replies && converts_replies && flow.codec.as_ref().is_some_and(|own| !own.can_rebuild())
+    if has_replies
+        && converts_replies
+        && let Some(reason) = flow.codec.as_ref().and_then(|own| own.cannot_write())
     {
-        report.warn(span, format!("replies from `{to}` cannot reach the client: {CANNOT_REBUILD}"));
+        report.warn(span, format!("replies from `{to}` cannot reach the client: {reason}"));
     }
 }

@@ -9,7 +9,7 @@ use super::build_context::BuildContext;
 use super::target::{Per, Target};
 use crate::document::{Report, Span};
 use crate::engine::Initializer;
-use crate::framing::Codec;
+use crate::framing::{Codec, Shape};
 use crate::upstream::UpstreamOptions;
 
 /// A handler with its options: immutable, and shared by every channel that it is built for.
@@ -120,6 +120,8 @@ pub struct Flow<'a> {
     pub codec: Option<Arc<dyn Codec>>,
     /// Whether payloads were changed, so that they have to be encoded again.
     pub is_modified: bool,
+    /// What is known of the payloads.
+    pub shape: Shape,
     /// The first handler that reads the stream's bytes as client data.
     pub first_reader: Option<&'static str>,
     /// Whether a handler was left out because of its errors. It may have been the framer.
@@ -135,6 +137,7 @@ impl<'a> Flow<'a> {
             is_public: false,
             codec: None,
             is_modified: false,
+            shape: Shape::unknown(0..=usize::MAX),
             first_reader: None,
             has_gaps: false,
         }
@@ -164,16 +167,34 @@ impl<'a> Flow<'a> {
         }
     }
 
-    /// Reports an error if frames must be encoded for a stream, and this flow's framer cannot
-    /// encode.
-    pub fn require_writable(&self, span: Span, report: &mut Report) {
-        let is_fixed = self.codec.as_ref().is_some_and(|codec| !codec.can_rebuild());
-        if is_fixed && (self.is_modified || self.is_datagram) {
-            let frames = if self.is_modified { "changed frames" } else { "datagrams" };
-            report.error(span, format!("{frames} need framing here, but {CANNOT_REBUILD}"));
+    /// Checks that this flow's own framer can write its frames to `receiver`, which is a stream.
+    pub fn require_writable(&self, receiver: &str, span: Span, report: &mut Report) {
+        let Some(codec) = self.codec.as_ref().filter(|_| self.is_modified || self.is_datagram)
+        else {
+            return;
+        };
+        let frames = if self.is_modified { "changed frames" } else { "datagrams" };
+        match codec.cannot_write() {
+            Some(reason) => report.error(span, format!("{frames} need framing here, but {reason}")),
+            None => self.warn_if_all_refused(&**codec, receiver, span, report),
+        }
+    }
+
+    /// Warns if `codec` can encode none of this flow's payloads.
+    pub fn warn_if_all_refused(
+        &self,
+        codec: &dyn Codec,
+        receiver: &str,
+        span: Span,
+        report: &mut Report,
+    ) {
+        let is_clear = !self.has_gaps && codec.cannot_write().is_none();
+        if let Some(reason) = codec.refuses_all(&self.shape).filter(|_| is_clear) {
+            report.warn(span, no_frame_can_pass(receiver, &reason));
         }
     }
 }
 
-pub const CANNOT_REBUILD: &str = "a `length_field` can be written only if `strip` is 0, or removes \
-                                  just the length at offset 0";
+pub fn no_frame_can_pass(receiver: &str, reason: &str) -> String {
+    format!("no frame can pass to {receiver}: {reason}")
+}

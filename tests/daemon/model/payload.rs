@@ -29,6 +29,8 @@ pub fn origin(payload: &[u8]) -> Option<(u64, usize)> {
 pub enum Framing {
     Lines,
     Prefixed,
+    /// A prefix of six ASCII digits.
+    Digits,
 }
 
 impl Framing {
@@ -36,6 +38,7 @@ impl Framing {
         let frame = |payload: &Vec<u8>| match self {
             Self::Lines => [payload, &b"\n"[..]].concat(),
             Self::Prefixed => [&(payload.len() as u32).to_be_bytes()[..], payload].concat(),
+            Self::Digits => [format!("{:06}", payload.len()).as_bytes(), payload].concat(),
         };
         payloads.iter().map(frame).collect::<Vec<_>>().concat()
     }
@@ -49,6 +52,10 @@ impl Framing {
             Self::Prefixed => {
                 let (prefix, rest) = bytes.split_first_chunk()?;
                 rest.split_at_checked(u32::from_be_bytes(*prefix) as usize)
+            }
+            Self::Digits => {
+                let (prefix, rest) = bytes.split_at_checked(6)?;
+                rest.split_at_checked(str::from_utf8(prefix).unwrap().parse().unwrap())
             }
         }
     }

@@ -64,7 +64,11 @@ impl Route {
     }
 
     pub fn server_framing(&self) -> Framing {
-        if self.handling == Handling::Converted { Framing::Prefixed } else { Framing::Lines }
+        match (self.handling, self.front) {
+            (Handling::Converted, Transport::Unix) => Framing::Digits,
+            (Handling::Converted, _) => Framing::Prefixed,
+            _ => Framing::Lines,
+        }
     }
 
     /// The text ends inside the upstream's table, so the caller can append keys.
@@ -96,9 +100,13 @@ impl Route {
             water_marks(self.back, rng),
             rng.u8(60..63),
         );
-        if self.handling == Handling::Converted {
-            config += "pipeline = ['length_field']\n";
-        }
+        config += match self.server_framing() {
+            Framing::Lines => "",
+            Framing::Prefixed => "pipeline = ['length_field']\n",
+            Framing::Digits => {
+                "pipeline = { type = 'length_field', encoding = 'ascii', width = 6 }\n"
+            }
+        };
         if self.back != Transport::Udp {
             // Small, so that a stalled server soon makes writes stop inside a frame.
             config += "socket.send_buffer = '64KiB'\n";
