@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer, de};
 use super::scratch::Scratch;
 use crate::document::Report;
 use crate::engine::{Channel, Context, Event, Frames, Inbound, Initializer, Message, Span};
+use crate::framing::Shape;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
@@ -24,8 +25,11 @@ pub const KIND: Kind = Kind::new::<Insert>(
 /// A batch is passed on once it has this many bytes, to bound the memory that a long text uses.
 const BATCH_BYTES: usize = 64 << 10;
 /// The most that one read may grow by, if each of its bytes were a frame. Reads are capped to this,
-/// because a pause only stops the next read.
+/// because a pause only stops the next read. A datagram cannot be capped, so its frames are
+/// dropped while this much waits to be written.
 const MAX_GROWTH_PER_READ: usize = 2 << 20;
+/// Eight groups of four digits, and the colons between them.
+const LONGEST_IP: usize = 39;
 
 /// Adds text to each of the client's frames.
 ///
@@ -91,20 +95,42 @@ fn template<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Part>, D::
     Ok(parts)
 }
 
+impl Insert {
+    fn shape(&self) -> Shape {
+        self.text.iter().fold(Shape::literal(b""), |text, part| text.then(&part.shape()))
+    }
+}
+
 impl Spec for Insert {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
         flow.require_frames(entry, report);
         flow.is_modified = true;
+        flow.shape = match self.at {
+            At::Start => self.shape().then(&flow.shape),
+            At::End => flow.shape.clone().then(&self.shape()),
+        };
     }
 
-    fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        context.inserted += self.shape().lengths.start();
+        let largest_read = MAX_GROWTH_PER_READ / context.inserted;
         Arc::new(move |pipeline| {
-            pipeline.add(KIND.name, Inserter { options: self.clone(), text: Box::default() });
+            let inserter = Inserter { options: self.clone(), text: Box::default(), largest_read };
+            pipeline.add(KIND.name, inserter);
         })
     }
 }
 
 impl Part {
+    fn shape(&self) -> Shape {
+        match self {
+            Self::Literal(bytes) => Shape::literal(bytes),
+            Self::ClientIp => Shape::unknown("::".len()..=LONGEST_IP),
+            Self::ClientPort => Shape::unknown(1..="65535".len()),
+            Self::Listener => Shape::unknown(1..=usize::MAX),
+        }
+    }
+
     fn fill_in(&self, channel: &Channel) -> Bytes {
         let peer = channel.peer().0;
         match self {
@@ -120,9 +146,29 @@ struct Inserter {
     options: Arc<Insert>,
     /// Filled in once the client's address is known.
     text: Box<[u8]>,
+    /// Allows for the earlier inserts too, with their placeholders at their shortest.
+    largest_read: usize,
+}
+
+/// Whether a session holds so much that it may not grow further.
+fn is_full(ctx: &Context<'_>) -> bool {
+    let held = ctx.event_loop.held_by_pair(ctx.id());
+    held >= MAX_GROWTH_PER_READ || (held > 0 && ctx.event_loop.is_over_budget())
+}
+
+#[cold]
+fn drop_for_memory(ctx: &Context<'_>, frames: usize) {
+    let (on, peer) = (ctx.channel().group().name(), ctx.channel().peer());
+    tracing::warn!(%on, %peer, frames, "frames dropped: `insert` has grown a datagram too much");
+    ctx.count_dropped(Dropped::QueueFull, frames);
 }
 
 impl Inbound for Inserter {
+    /// Behind a PROXY header, the first read comes before the text can be filled in.
+    fn added(&mut self, ctx: &mut Context<'_>) {
+        ctx.channel_mut().cap_reads(self.largest_read);
+    }
+
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
         let (before, after): (&[u8], &[u8]) = match self.options.at {
             At::Start => (&self.text, &[]),
@@ -131,6 +177,9 @@ impl Inbound for Inserter {
         Scratch::with(|batch| {
             let mut payloads = message.parts().peekable();
             while let Some(payload) = payloads.next() {
+                if batch.spans.is_empty() && ctx.channel().is_datagram() && is_full(ctx) {
+                    return drop_for_memory(ctx, 1 + payloads.count());
+                }
                 let start = batch.data.len();
                 [before, payload, after].iter().for_each(|part| batch.data.extend_from_slice(part));
                 batch.spans.push(Span::bare(start..batch.data.len()));

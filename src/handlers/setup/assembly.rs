@@ -58,9 +58,9 @@ pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol 
 
 /// A listener's whole pipeline, or a route's. Leaves `context` unchanged.
 pub fn prepare_branch(entries: &Entries, context: &mut BuildContext<'_>) -> Initializer {
-    let codec = context.codec.clone();
+    let before = (context.codec.clone(), context.inserted);
     let mut steps = prepare_each(entries, context);
-    context.codec = codec;
+    (context.codec, context.inserted) = before;
     steps.push(context.finishing.clone());
     in_order(steps)
 }

@@ -36,6 +36,8 @@ pub struct BuildContext<'a> {
     pub transport: Transport,
     /// The framer that comes before the handler being prepared.
     pub codec: Option<Arc<dyn Codec>>,
+    /// The fewest bytes that the handlers before the one being prepared add to a frame.
+    pub inserted: usize,
     pub is_dry_run: bool,
     /// Runs on each client's pipeline once that is complete.
     pub finishing: Initializer,
@@ -51,6 +53,7 @@ impl<'a> BuildContext<'a> {
             routes: Vec::new(),
             transport,
             codec: None,
+            inserted: 0,
             is_dry_run: false,
             finishing: Arc::new(|_| ()),
             pools: None,

@@ -54,3 +54,28 @@ fn insert_passes_a_long_text_on_in_bounded_batches() {
     assert!(batches.iter().all(|batch| batch.len() < 80_000));
     assert!(batches.join("|") == vec![text; 500].join("|"));
 }
+
+#[test]
+fn insert_drops_and_counts_what_a_datagram_grows_by_beyond_a_bound() {
+    let text = "x".repeat(1000);
+    let mut channel =
+        session(&format!(r#"["line", {{ type = "insert", text = "{text}" }}, "echo"]"#));
+    channel.feed(&[b'\n'; 65_507]);
+    let sent = channel.take_writes().len();
+    assert!((2000..2200).contains(&sent), "{sent}");
+    assert_eq!(channel.counters().get(Dropped::QueueFull), 65_507 - sent as u64);
+    channel.feed(b"next");
+    assert_eq!(channel.take_writes().len(), 1);
+}
+
+#[test]
+fn the_first_read_is_capped_for_all_inserts_together() {
+    let insert = format!(r#"{{ type = "insert", text = "{}" }}"#, "x".repeat(1000));
+    let mut channel = stream(&format!(
+        r#"[{{ type = "proxy_protocol", trusted = "192.0.2.1" }}, "line", {}, "echo"]"#,
+        [&*insert; 4].join(", ")
+    ));
+    channel.set_stalled(true);
+    channel.feed(&[&b"PROXY UNKNOWN\r\n"[..], &[b'\n'; 16_000]].concat());
+    assert!(channel.channel().unwrap().held() < 3 << 20);
+}
