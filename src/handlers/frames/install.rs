@@ -16,7 +16,11 @@ pub fn install(codec: &Arc<dyn Codec>, pipeline: &mut Pipeline, datagram: bool) 
     if datagram {
         pipeline.add(NAME, DatagramReader(codec.clone()));
     } else {
-        pipeline.add_duplex(NAME, StreamReader::new(codec.clone()), StreamWriter(codec.clone()));
+        pipeline.add_duplex(
+            NAME,
+            StreamReader::new(codec.clone()),
+            StreamWriter::new(codec.clone()),
+        );
     }
     pipeline.with_role(HandlerRole::Framer);
 }

@@ -1,5 +1,6 @@
 //! Handlers that split a stream into frames, and drop or change those frames.
 
+pub mod bad_frame;
 mod datagram;
 pub mod filter;
 pub mod framer;

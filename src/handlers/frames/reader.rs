@@ -3,12 +3,13 @@
 use std::mem;
 use std::sync::Arc;
 
-use super::report::{BATCH_LIMIT, pass_on, report};
+use super::bad_frame::close_after_replies;
+use super::report::{BATCH_LIMIT, log_discarded, pass_on, report};
 use crate::engine::buffer_pool::{self, Reusable};
-use crate::engine::{CloseMode, Context, Event, Inbound, Message};
+use crate::engine::{Context, Event, Inbound, Message};
 use crate::framing::Codec;
 use crate::framing::{Batch, Decoder, Fault, FaultKind};
-use crate::stats::CloseReason;
+use crate::stats::{CloseReason, Stat};
 
 pub struct StreamReader {
     codec: Arc<dyn Codec>,
@@ -27,6 +28,8 @@ struct ReadState {
     postponed: Vec<u8>,
     /// How much of `postponed` has been decoded so far.
     done: usize,
+    /// After a fault that ends the input: how much has come since, while replies are awaited.
+    discarded: Option<usize>,
 }
 
 impl Reusable for Box<ReadState> {
@@ -66,7 +69,7 @@ impl StreamReader {
         job(&mut state, &*self.codec, ctx);
         ctx.set_held(state.decoder.held_bytes() + state.postponed.capacity());
 
-        if !state.decoder.is_at_rest() || !state.postponed.is_empty() {
+        if !state.is_at_rest() {
             if let Some(timeout) = self.codec.rules().frame_timeout.filter(|_| !ctx.has_timer()) {
                 ctx.set_timer(ctx.now() + timeout);
             }
@@ -79,12 +82,25 @@ impl StreamReader {
 }
 
 impl ReadState {
+    fn is_at_rest(&self) -> bool {
+        self.decoder.is_at_rest() && self.postponed.is_empty() && self.discarded.is_none()
+    }
+
+    fn end_input(&mut self, ctx: &mut Context<'_>, reason: CloseReason) {
+        self.discarded = Some(0);
+        close_after_replies(ctx, reason);
+    }
+
     /// Padding and skipped bytes are no frame, so silence after them is not a timeout.
     fn is_inside_frame(&self) -> bool {
         self.decoder.is_inside_frame() || !self.postponed.is_empty()
     }
 
     fn receive(&mut self, codec: &dyn Codec, ctx: &mut Context<'_>, input: &[u8]) {
+        if let Some(discarded) = &mut self.discarded {
+            *discarded += input.len();
+            return ctx.event_loop.count_for_client(ctx.id(), Stat::LostBytes, input.len());
+        }
         if !self.postponed.is_empty() {
             return self.postponed.extend_from_slice(input);
         }
@@ -134,7 +150,7 @@ impl ReadState {
                         _ => CloseReason::Corrupt,
                     };
                     self.decoder.abandon();
-                    ctx.close(reason, CloseMode::Graceful);
+                    self.end_input(ctx, reason);
                     return &[];
                 }
                 None => {}
@@ -174,7 +190,10 @@ impl Inbound for StreamReader {
                 ctx.fire(Event::ReadComplete);
             }
             Event::Inactive(_) => {
-                self.with_state(ctx, |state, codec, ctx| state.finish(codec, ctx, false));
+                self.with_state(ctx, |state, codec, ctx| {
+                    state.finish(codec, ctx, false);
+                    log_discarded(ctx.channel(), state.discarded.unwrap_or(0));
+                });
             }
             // A later handler may end the wait when it gets this event, so pass it on first.
             Event::User(_)
@@ -203,8 +222,8 @@ impl Inbound for StreamReader {
             if let Some(fault) = state.decoder.abandon() {
                 report(ctx, Fault { kind: FaultKind::TimedOut, ..fault });
             }
+            state.end_input(ctx, CloseReason::FrameTimeout);
         });
-        ctx.close(CloseReason::FrameTimeout, CloseMode::Graceful);
     }
 
     fn removed(&mut self, ctx: &mut Context<'_>) {

@@ -23,6 +23,13 @@ pub fn log_dropped_on_close(channel: &Channel, frames: usize) {
     tracing::warn!(%on, %peer, frames, "frames dropped: the connection is closing");
 }
 
+pub fn log_discarded(channel: &Channel, lost_bytes: usize) {
+    if lost_bytes > 0 {
+        let (on, peer) = (channel.group().name(), channel.peer());
+        tracing::warn!(%on, %peer, lost_bytes, "bytes that followed a bad frame were discarded");
+    }
+}
+
 #[cold]
 pub fn report(ctx: &Context<'_>, Fault { offset, kind: reason }: Fault) {
     let (on, peer) = (ctx.channel().group().name(), ctx.channel().peer());

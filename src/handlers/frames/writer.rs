@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::bad_frame::BadFrame;
 use super::report::log_dropped_on_close;
 use crate::engine::{
-    CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Span, buffer_pool,
+    CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Role, Span, buffer_pool,
 };
 use crate::framing::Codec;
 use crate::stats::{CloseReason, Dropped};
@@ -12,13 +13,21 @@ use crate::stats::{CloseReason, Dropped};
 /// Encoded frames are passed on in pieces of about this size, which stay in the cache.
 const PIECE: usize = 32 << 10;
 
-pub struct StreamWriter(pub Arc<dyn Codec>);
+pub struct StreamWriter {
+    codec: Arc<dyn Codec>,
+    /// No frame may follow one that could not be encoded.
+    has_failed: bool,
+}
 
 impl StreamWriter {
-    fn write_frames(&self, ctx: &mut OutboundContext<'_>, frames: Frames<'_>) {
-        if !ctx.channel().accepts_writes() {
+    pub fn new(codec: Arc<dyn Codec>) -> Self {
+        Self { codec, has_failed: false }
+    }
+
+    fn write_frames(&mut self, ctx: &mut OutboundContext<'_>, frames: Frames<'_>) {
+        if self.has_failed || !ctx.channel().accepts_writes() {
             drop_on_close(ctx, frames.len());
-        } else if frames.framing == self.0.id() {
+        } else if frames.framing == self.codec.id() {
             frames.wire_runs().for_each(|run| ctx.write(Message::Bytes(run)));
             ctx.count_frames_out(frames.len());
         } else if let Err((index, reason)) = self.write_encoded(ctx, frames) {
@@ -27,7 +36,12 @@ impl StreamWriter {
             tracing::warn!(%on, %peer, length, %reason, "frame dropped: it cannot be encoded");
             ctx.count_dropped(Dropped::Unencodable, 1);
             drop_on_close(ctx, frames.len() - index - 1);
-            ctx.close(CloseReason::Unencodable, CloseMode::Graceful);
+            self.has_failed = true;
+            // The client is still owed this server's replies, so its relay decides when to close.
+            match ctx.channel().partner().filter(|_| ctx.channel().role() == Role::Server) {
+                Some(client) => ctx.notify(client, BadFrame::new(CloseReason::Unencodable)),
+                None => ctx.close(CloseReason::Unencodable, CloseMode::Graceful),
+            }
         }
     }
 
@@ -42,7 +56,7 @@ impl StreamWriter {
         let mut outcome = Ok(());
         while written < frames.len() && outcome.is_ok() {
             let (count, error) =
-                self.0.encode_some(frames.starting_at(written), &mut encoded, PIECE);
+                self.codec.encode_some(frames.starting_at(written), &mut encoded, PIECE);
             written += count;
             outcome = error.map_or(Ok(()), |error| Err((written, error)));
             if count > 0 {

@@ -6,6 +6,7 @@ mod dry_run;
 pub mod echo;
 pub mod forward;
 pub mod frame_forward;
+mod last_replies;
 pub mod mirror;
 mod relay;
 mod upstream_ref;

@@ -4,12 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::last_replies::{self, Failure};
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{
-    ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
+    Channel, ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Initializer, Message, Pause,
 };
+use crate::handlers::frames::bad_frame::BadFrame;
 use crate::handlers::setup::access_log;
 use crate::stats::{CloseReason, Dropped, Stat};
 use crate::upstream::monitor::report_failure;
@@ -18,8 +19,6 @@ use crate::upstream::{self, ConnectHandle, Connection, Pool, Server};
 
 /// A session cannot be paused, so this much of it is kept while its server is being dialled.
 const EARLY_DATAGRAMS: usize = 256 << 10;
-/// A UDP server never says that it has finished. After the client has, this much silence says it.
-const LAST_REPLY: Duration = Duration::from_secs(2);
 
 pub fn prepare(name: &'static str, upstream: Arc<UpstreamRef>) -> Initializer {
     Arc::new(move |pipeline| {
@@ -64,6 +63,25 @@ impl ClientSide {
             listener,
         )));
     }
+
+    /// Ends the client's input as if the client had, so that the server answers what it has got.
+    #[cold]
+    fn end_at_bad_frame(&mut self, ctx: &mut Context<'_>, reason: CloseReason) {
+        let client = ctx.channel();
+        if Failure::of(client).is_some() {
+            return;
+        }
+        // A session that stayed open would swallow the datagrams that should start the next one.
+        if client.is_datagram() || client.totals().frames_in == 0 || !client.accepts_writes() {
+            return ctx.close(reason, CloseMode::Graceful);
+        }
+        let failure = Failure { reason, at: ctx.now() };
+        ctx.channel_mut().attributes_mut().add(failure);
+        match &self.early {
+            Some(early) => early.has_ended_input.set(true),
+            None => self.event(ctx, Event::InputClosed),
+        }
+    }
 }
 
 impl Inbound for ClientSide {
@@ -90,10 +108,13 @@ impl Inbound for ClientSide {
                     self.event(ctx, Event::InputClosed);
                 }
             }
-            (Event::InputClosed, Some(server), _)
-                if ctx.event_loop.channel(server).is_some_and(|server| server.is_datagram()) =>
-            {
-                ctx.set_timer(ctx.now() + LAST_REPLY);
+            (Event::User(event), ..) if let Some(bad) = event.downcast_ref::<BadFrame>() => {
+                self.end_at_bad_frame(ctx, bad.take_over());
+            }
+            (Event::InputClosed, Some(server), _) => {
+                let is_datagram = ctx.event_loop.channel(server).is_some_and(Channel::is_datagram);
+                last_replies::start_waiting(ctx, is_datagram);
+                pass_on(ctx, event, server, CloseReason::ClientClosed);
             }
             (event, Some(server), _) => pass_on(ctx, event, server, CloseReason::ClientClosed),
             (Event::InputClosed, None, Some(early)) => early.has_ended_input.set(true),
@@ -113,11 +134,7 @@ impl Inbound for ClientSide {
     }
 
     fn timer(&mut self, ctx: &mut Context<'_>) {
-        let server = ctx.channel().partner().and_then(|server| ctx.event_loop.channel(server));
-        match server.map(|server| server.silent_since(ctx.now()) + LAST_REPLY) {
-            Some(deadline) if deadline > ctx.now() => ctx.set_timer(deadline),
-            _ => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
-        }
+        last_replies::close_if_silent(ctx);
     }
 
     fn needs_bytes(&self) -> bool {
@@ -227,6 +244,11 @@ impl Inbound for ServerSide {
                 if let Some((pool, server)) = self.unproven.as_deref() {
                     report_failure(ctx.event_loop, pool, server, error);
                 }
+            }
+            (Event::InputClosed, Some(client))
+                if let Some(failure) = ctx.event_loop.channel(client).and_then(Failure::of) =>
+            {
+                ctx.close(failure.reason, CloseMode::Graceful);
             }
             // A session has no half to keep open.
             (Event::InputClosed, Some(client))

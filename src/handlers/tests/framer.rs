@@ -11,6 +11,7 @@ use crate::engine::{
     Pipeline,
 };
 use crate::framing::tests::framer;
+use crate::handlers::frames::bad_frame::BadFrame;
 use crate::handlers::frames::install::install;
 use crate::stats::{CloseReason, Dropped, Stat};
 
@@ -297,4 +298,55 @@ fn corrupt_framing_drops_only_the_rest_of_its_datagram() {
     channel.feed(b"<c");
     assert_eq!(channel.take_writes(), [b"a", b"c"]);
     assert_eq!((channel.close_reason(), &*drops(&channel)), (None, "1 corrupt"));
+}
+
+#[test]
+fn skipping_goes_on_in_a_datagram_too() {
+    let mut channel = datagram_echo("delimiter start = '<', delimiters = '>', on_corrupt = 'skip'");
+    channel.feed(b"<a>??<b>?");
+    assert_eq!(channel.take_writes(), [b"a", b"b"]);
+    assert_eq!(drops(&channel), "2 corrupt");
+}
+
+#[test]
+fn silence_after_padding_or_skipped_bytes_is_no_timeout() {
+    for (text, parts, dropped) in [
+        ("syslog", ["<1>a\n\0", " ", " "], ""),
+        ("json on_corrupt = 'skip'", ["[1]st", "r", "ay"], "1 corrupt"),
+    ] {
+        let mut channel = stream(text, echo);
+        for part in parts {
+            channel.feed(part.as_bytes());
+            channel.advance(100 * SECOND);
+        }
+        assert_eq!(channel.close_reason(), None);
+        channel.end_input();
+        assert_eq!(drops(&channel), dropped);
+    }
+}
+
+#[test]
+fn a_handler_that_awaits_replies_takes_over_the_close_and_gets_no_more_frames() {
+    struct AwaitsReplies;
+    impl Inbound for AwaitsReplies {
+        fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
+            if let Event::User(event) = event {
+                assert_eq!(
+                    event.downcast_ref().map(BadFrame::take_over),
+                    Some(CloseReason::Corrupt)
+                );
+            }
+            ctx.fire(event);
+        }
+    }
+    let mut channel = EmbeddedChannel::stream(|pipeline| {
+        install(&framer("json"), pipeline, false);
+        pipeline.add("awaits", AwaitsReplies).add("tail", Tail(echo));
+    });
+    channel.feed(b"[1]?[2]");
+    channel.feed(b"[3]");
+    channel.advance(100 * SECOND);
+    channel.write(Message::Bytes(b"[4]"));
+    assert_eq!((&*channel.take_output(), channel.close_reason()), (&b"[1]\n[4]\n"[..], None));
+    assert_eq!((&*drops(&channel), channel.counters().get(Stat::LostBytes)), ("1 corrupt", 3));
 }

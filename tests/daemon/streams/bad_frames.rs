@@ -1,5 +1,6 @@
 //! A bad frame closes its connection, but the frames before it are delivered.
 
+use std::net::Shutdown;
 use std::thread;
 
 use super::fixture::*;
@@ -93,6 +94,8 @@ fn forward_still_delivers_both_ways_what_came_before_a_bad_frame() {
                 scope.spawn(|| fault.send(&sender));
                 assert!(receiver.rest() == fault.good.repeat(GOOD_FRAMES));
             });
+            // Until a server ends, its client waits for replies.
+            let _ = receiver.shutdown(Shutdown::Write);
             assert_eq!(sender.drain().0, fault.good);
             fault.assert_reported(&daemon);
             transfer(&bystander.0, &bystander.1, fault.good);

@@ -7,5 +7,6 @@ mod ends;
 mod fixture;
 mod flow;
 mod handlers;
+mod last_replies;
 mod resets;
 mod urgent;
