@@ -9,7 +9,7 @@ use super::binds::Binds;
 use super::plan::{ListenerPlan, Plan, UpstreamPlan};
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use super::table::{Table, named_tables};
-use super::{cycles, listener, upstream};
+use super::{cycles, framer_use, listener, upstream};
 use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
 use crate::upstream::UpstreamOptions;
@@ -83,6 +83,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
     }
     for listener in &listeners {
         listener::check_pipelines(&listener.plan, &destinations, report);
+        framer_use::check_listener(&listener.plan, &destinations, report);
     }
     let binds = Binds::claim(&listeners, &admin, root, report);
     cycles::check(&listeners, &upstreams, &binds, report);
@@ -108,29 +109,40 @@ fn destinations<'a>(upstreams: &'a [Table<UpstreamPlan>], report: &Report) -> De
     upstreams.iter().map(destination).collect()
 }
 
+/// What the handlers that send to an upstream use of it.
+#[derive(Default)]
+struct Usage {
+    has_queue: bool,
+    has_replies: bool,
+}
+
 fn warn_of_unused(
     listeners: &[Table<ListenerPlan>],
     upstreams: &[Table<UpstreamPlan>],
     report: &mut Report,
 ) {
-    let mut receives_frames = HashMap::new();
+    let mut usages: HashMap<_, Usage> = HashMap::new();
     for listener in listeners {
         listener.plan.pipeline.walk(&mut |entry| {
             if let Some((Target::Upstream(name), per)) = entry.spec.target() {
-                *receives_frames.entry(name).or_default() |= per == Per::Frame;
+                // All others are mirrors or send per frame: they queue, and drop replies.
+                let is_relay = entry.is_last && per == Per::Connection;
+                let usage = usages.entry(name).or_default();
+                usage.has_queue |= !is_relay;
+                usage.has_replies |= is_relay;
             }
         });
     }
-    for Table { plan: UpstreamPlan { name, .. }, node } in upstreams {
-        match (receives_frames.get(name), node.get("queue")) {
-            (None, _) => {
-                report.warn(node.key_span(), format!("nothing sends to upstream `{name}`"))
-            }
-            (Some(false), Some(queue)) => {
-                report.warn(queue.key_span(), "`queue` has no effect without `per = \"frame\"`");
-            }
-            _ => {}
+    for Table { plan, node } in upstreams {
+        let Some(usage) = usages.get(&plan.name) else {
+            report.warn(node.key_span(), format!("nothing sends to upstream `{}`", plan.name));
+            continue;
+        };
+        if let Some(queue) = node.get("queue").filter(|_| !usage.has_queue) {
+            let message = "`queue` has no effect without `per = \"frame\"` or a `mirror`";
+            report.warn(queue.key_span(), message);
         }
+        framer_use::check_upstream(plan, usage.has_replies, report);
     }
 }
 

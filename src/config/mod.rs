@@ -2,6 +2,7 @@
 
 mod binds;
 mod cycles;
+mod framer_use;
 mod listener;
 mod load;
 mod plan;

@@ -2,6 +2,7 @@
 
 mod commands;
 mod diagnostics;
+mod framers;
 mod mutations;
 mod pipelines;
 mod plan;
