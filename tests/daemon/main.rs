@@ -4,6 +4,7 @@ mod frames;
 mod model;
 mod operating;
 mod peers_haproxy;
+mod peers_senders;
 mod peers_syslog;
 mod peers_tls;
 mod peers_tools;

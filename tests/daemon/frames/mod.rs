@@ -12,6 +12,7 @@ mod persistent;
 mod pipe;
 mod queues;
 mod reload;
+mod senders;
 mod shutdown;
 mod traffic;
 

@@ -261,3 +261,24 @@ fn the_pipeline_sees_the_client_that_is_named() {
     let output = Pipe::start(config, &["in", "--client", "192.0.2.7"]).feed("from\n").success();
     assert_eq!(output, b"from 192.0.2.7\n");
 }
+
+#[test]
+fn the_options_for_real_senders_hold_in_a_pipe_and_its_dry_run() {
+    let collector = Collector::start();
+    let config = |on_newline| {
+        let writer = format!("{{ type = 'syslog', output = 'line', on_newline = '{on_newline}' }}");
+        let reader = r#"{ type = "syslog", delimiters = "\u0000", flush_partial = true }"#;
+        per_frame_config(&list([&collector]), &format!("pipeline = {writer}"))
+            .replace("\"line\"", reader)
+    };
+    let input = "<1>a\n\0\0<2>b\nc";
+    assert_eq!(Pipe::start(&config("escape"), &["in"]).feed(input).code, 0);
+    collector.expect("<1>a\n<2>b#012c\n");
+
+    let (server, dropped) = (collector.address(), "dropped (the payload holds a line feed)");
+    for (on_newline, second, code) in [("escape", server, 0), ("drop", dropped, 1)] {
+        let outcome = Pipe::start(&config(on_newline), &["in", "--dry-run"]).feed(input);
+        let expected = format!("{server}\t<1>a\\n\n{second}\t<2>b\\nc\n");
+        assert_eq!((String::from_utf8(outcome.stdout).unwrap(), outcome.code), (expected, code));
+    }
+}
