@@ -89,6 +89,8 @@ pub(super) struct Extras {
     /// Times of the last heartbeat and the last real write before it.
     pub discounted_write: Option<(Instant, Instant)>,
     pub lost_bytes: usize,
+    /// See [`Channel::discount_input`].
+    pub discounted_input: u16,
     /// The kernel's count of dropped datagrams at the last check, and whether another check is
     /// scheduled.
     pub kernel_drops: u32,
@@ -110,6 +112,7 @@ impl Extras {
                 unacknowledged: 0,
                 discounted_write: None,
                 lost_bytes: 0,
+                discounted_input: 0,
                 kernel_drops: 0,
                 is_watching_drops: false,
                 error: None,
@@ -324,6 +327,11 @@ impl Channel {
     /// input is unwanted and the writer accounts for unsent output itself.
     pub fn mark_expendable(&mut self) {
         self.flags |= Flags::EXPENDABLE;
+    }
+
+    /// Declares that its first `bytes` only open a health check, so a reset after them is no fault.
+    pub fn discount_input(&mut self, bytes: usize) {
+        self.extras().discounted_input = bytes.try_into().unwrap_or(u16::MAX);
     }
 
     /// Allows larger reads, which mean fewer acknowledgements and wake-ups. Use it for a pipeline

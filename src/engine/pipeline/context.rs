@@ -219,6 +219,11 @@ impl OutboundContext<'_> {
         }
     }
 
+    /// Sends a user event through a channel's pipeline, once no handler is on the stack.
+    pub fn notify(&mut self, id: ChannelId, event: impl std::any::Any) {
+        self.event_loop.notify(id, event);
+    }
+
     /// Counts frames that an encoder has written to a stream. Datagram channels count theirs by
     /// themselves.
     pub fn count_frames_out(&mut self, frames: usize) {
