@@ -114,6 +114,7 @@ fn destinations<'a>(upstreams: &'a [Table<UpstreamPlan>], report: &Report) -> De
 struct Usage {
     has_queue: bool,
     has_replies: bool,
+    has_senders: bool,
 }
 
 fn warn_of_unused(
@@ -130,6 +131,7 @@ fn warn_of_unused(
                 let usage = usages.entry(name).or_default();
                 usage.has_queue |= !is_relay;
                 usage.has_replies |= is_relay;
+                usage.has_senders |= per == Per::Frame;
             }
         });
     }
@@ -141,6 +143,9 @@ fn warn_of_unused(
         if let Some(queue) = node.get("queue").filter(|_| !usage.has_queue) {
             let message = "`queue` has no effect without `per = \"frame\"` or a `mirror`";
             report.warn(queue.key_span(), message);
+        }
+        if let Some(resend) = node.get("resend").filter(|_| !usage.has_senders) {
+            report.warn(resend.key_span(), "`resend` has no effect without `per = \"frame\"`");
         }
         framer_use::check_upstream(plan, usage.has_replies, report);
     }

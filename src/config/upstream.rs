@@ -8,7 +8,7 @@ use super::table::{self, Table};
 use crate::document::{Node, Report};
 use crate::handlers::{Destinations, Flow, Place, check_handlers};
 use crate::upstream::{Balance, Failback, UpstreamOptions};
-use crate::values::{Address, SocketOptions};
+use crate::values::SocketOptions;
 
 pub(super) fn read<'a>(
     name: &str,
@@ -83,8 +83,11 @@ fn check_backups(options: &UpstreamOptions, node: Node, report: &mut Report) {
 }
 
 fn check_transport(options: &UpstreamOptions, node: Node, report: &mut Report) {
-    if !options.servers.iter().all(|server| matches!(server.address, Address::Tcp(_))) {
+    if !options.servers.iter().all(|server| server.address.is_tcp()) {
         table::refuse(node, "via", "TCP servers", report);
+    }
+    if !options.servers.iter().any(|server| server.address.is_tcp()) {
+        table::refuse(node, "resend", "a TCP server, since only TCP acknowledges", report);
     }
     if !options.is_datagram() {
         return table::refuse(node, "max_datagram", "UDP servers", report);

@@ -41,20 +41,22 @@ impl DryRun {
         payload: &[u8],
         framing: FramingId,
     ) -> Result<Vec<&str>, EncodeError> {
-        if let Some(encoder) = &self.encoder {
-            let span = Span::bare(0..payload.len());
-            encoder.encode(
-                Frames { data: payload, spans: &[span], framing },
-                &span,
-                &mut Vec::new(),
-            )?;
-        }
+        let (spans, mut scratch) = ([Span::bare(0..payload.len())], Vec::new());
+        // The key is taken from the payload as the servers get it.
+        let (data, span) = match &self.encoder {
+            Some(encoder) => encoder.encode(
+                Frames { data: payload, spans: &spans, framing },
+                &spans[0],
+                &mut scratch,
+            )?,
+            None => (payload, spans[0]),
+        };
         let options = &self.snapshot.server_list.options;
         let indexes = match (self.chosen, options.balance) {
             (Some(chosen), _) => vec![chosen],
             (None, Balance::All) => self.snapshot.balancer.indexes().collect(),
             (None, _) => {
-                let slot = options.key.slot(payload, self.client);
+                let slot = options.key.slot(&data[span.payload()], self.client);
                 Vec::from_iter(pick(&self.pool, &self.snapshot, slot))
             }
         };

@@ -54,13 +54,8 @@ impl FrameEncoder {
         span: &Span,
         scratch: &'a mut Vec<u8>,
     ) -> Result<(&'a [u8], Span), EncodeError> {
-        let exceeds_datagram = |length| self.largest_datagram.is_some_and(|most| length > most);
-        if exceeds_datagram(span.payload().len()) {
-            return Err(EncodeError("the payload is too large for a datagram"));
-        }
-        let bare = (frames.data, Span::bare(span.payload()));
-        let frame = match &self.framer {
-            None if self.largest_datagram.is_some() => return Ok(bare),
+        let (data, span) = match &self.framer {
+            None if self.largest_datagram.is_some() => (frames.data, Span::bare(span.payload())),
             None => return Err(EncodeError("the upstream no longer has a framer")),
             Some(framer) if framer.id() == frames.framing => (frames.data, *span),
             Some(framer) => {
@@ -69,8 +64,14 @@ impl FrameEncoder {
                 (&scratch[..], span)
             }
         };
-        // The end of a datagram ends its last line too.
-        Ok(if exceeds_datagram(frame.1.wire().len()) { bare } else { frame })
+        match self.largest_datagram {
+            Some(most) if span.payload().len() > most => {
+                Err(EncodeError("the payload is too large for a datagram"))
+            }
+            // The end of a datagram ends its last line too.
+            Some(most) if span.wire().len() > most => Ok((data, Span::bare(span.payload()))),
+            _ => Ok((data, span)),
+        }
     }
 }
 
@@ -88,4 +89,23 @@ pub fn pack_lines<'a>(lines: Frames<'a>, most: usize, datagrams: &'a mut Vec<Spa
         can_extend = line.wire() != line.payload();
     }
     Frames::bare(lines.data, datagrams)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::framing::tests::framer;
+
+    #[test]
+    fn a_datagrams_limit_applies_to_the_escaped_line() {
+        let send = |most| {
+            let framer = Some(framer("line on_newline = 'escape'") as _);
+            let encoder = FrameEncoder { framer, largest_datagram: Some(most) };
+            let (span, mut scratch) = (Span::bare(0..3), Vec::new());
+            let spans = [span];
+            let encoded = encoder.encode(Frames::bare(b"a\nb", &spans), &span, &mut scratch);
+            encoded.ok().map(|(data, span)| data[span.wire()].escape_ascii().to_string())
+        };
+        assert_eq!([7, 6, 5].map(send), [Some("a#012b\\n".into()), Some("a#012b".into()), None]);
+    }
 }

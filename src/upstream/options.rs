@@ -39,6 +39,7 @@ pub struct UpstreamOptions {
     /// How often host names are resolved again.
     pub dns_refresh: Period,
     /// With `per = "frame"`, the limit on bytes queued for each server, summed over all workers.
+    /// It also limits what the copies of a `mirror` with `per = "connection"` hold together.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub queue: Size,
     /// With `per = "frame"`: when a TCP connection ends, sends the frames that its server had not

@@ -151,6 +151,8 @@ fn upstream_keys_that_would_be_ignored_or_contradict() {
         ("'a:1'", "balance = 'hash'\nkey.until = §''", "cannot be empty"),
         ("'a:1'", "queue = §'2GiB'", "to 1GiB"),
         ("'a:1'", "§max_datagram = 1400", "needs UDP servers"),
+        ("'udp://a:1'", "§resend = true", "needs a TCP server"),
+        ("'unix:/a'", "socket.§ack_timeout = '5s'", "needs a TCP address"),
         ("'udp://a:1'", "max_datagram = §65508", "to 65507B"),
         ("'udp://a:1'", "health = §{ send = 'ping' }", "both `send` and `expect`"),
         ("'udp://a:1'", "§via = 'http://p:1'", "needs TCP servers"),

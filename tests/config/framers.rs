@@ -119,6 +119,16 @@ fn options_with_nothing_to_act_on_are_warnings() {
 }
 
 #[test]
+fn resend_needs_per_frame() {
+    let config = |per| {
+        let pipeline = format!("['line', {{ type = 'forward', to = 'u', per = '{per}' }}]");
+        format!("{}[upstream.u]\nservers = 'a:1'\n§resend = true", listener("a", TCP, &pipeline))
+    };
+    assert_valid(&config("frame").replace('§', ""));
+    assert_warning(&config("connection"), "`resend` has no effect");
+}
+
+#[test]
 fn queue_also_bounds_a_mirror_per_connection() {
     let config = |pipeline| {
         format!("{}[upstream.u]\nservers = 'a:1'\n§queue = '1MiB'", listener("a", TCP, pipeline))

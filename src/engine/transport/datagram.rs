@@ -45,6 +45,14 @@ fn is_device_full(error: &io::Error) -> bool {
     error.raw_os_error() == Some(libc::ENOBUFS)
 }
 
+impl Channel {
+    #[inline]
+    pub fn fits_datagram(&self, length: usize) -> bool {
+        let is_ipv6 = || self.peer.is_some_and(|peer| peer.ip().to_canonical().is_ipv6());
+        length <= MAX_DATAGRAM || (length <= MAX_IPV6_DATAGRAM && is_ipv6())
+    }
+}
+
 pub(super) fn read(event_loop: &mut EventLoop, id: ChannelId) {
     let can_read = |channel: &Channel| channel.wants_input() && !channel.is_closing();
     let mut batch = event_loop.core.datagram_batch.take().unwrap_or_else(DatagramBatch::new);
@@ -147,8 +155,7 @@ pub(in crate::engine) fn deliver(event_loop: &mut EventLoop, id: ChannelId, data
 
 pub(super) fn queue(channels: &mut Channels, core: &mut LoopCore, id: ChannelId, payload: &[u8]) {
     let channel = &channels[id];
-    let is_ipv6 = || channel.peer.is_some_and(|peer| peer.ip().to_canonical().is_ipv6());
-    if payload.len() > MAX_DATAGRAM && (payload.len() > MAX_IPV6_DATAGRAM || !is_ipv6()) {
+    if !channel.fits_datagram(payload.len()) {
         tracing::warn!(peer = %channel.peer(), length = payload.len(), "frame dropped: too large for a datagram");
         pair::count_for_client(channels, id, Dropped::Unencodable, 1);
         return channels[id].close(core, CloseReason::Unencodable, CloseMode::Graceful);

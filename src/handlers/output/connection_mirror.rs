@@ -50,7 +50,7 @@ impl Shared {
         let mut pipeline = connection.pipeline(&self.upstream.inherited);
         discard_replies(&mut pipeline, &self.upstream.pool);
         pipeline.add("copy", ServerSide(self.clone()));
-        connection.start_with(event_loop, pipeline);
+        connection.start(event_loop, pipeline);
         let (channel, server) = (connection.id(), connection.server.clone());
         let (encoder, shared) = (connection.encoder(&self.upstream.inherited), self.clone());
         // Deferred, so that it runs once the handlers are in place.

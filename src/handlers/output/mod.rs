@@ -1,6 +1,7 @@
 //! Handlers that send the client's data somewhere, or end its pipeline.
 
 mod connection_mirror;
+mod datagram_limit;
 pub mod discard;
 mod dry_run;
 pub mod echo;

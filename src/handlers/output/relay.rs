@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::datagram_limit;
 use super::last_replies::{self, Failure};
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{
@@ -51,7 +52,7 @@ impl ClientSide {
         let early = self.early.insert(Rc::default());
         let (client, upstream, shared) = (ctx.id(), self.upstream.clone(), early.clone());
         ctx.event_loop.mark_relayed(client);
-        let listener = move |event_loop: &mut EventLoop, outcome| match outcome {
+        let callback = move |event_loop: &mut EventLoop, outcome| match outcome {
             Ok(connection) => connected(event_loop, client, &upstream, shared, &connection),
             Err(error) => failed(event_loop, client, &upstream.pool, &shared, &error),
         };
@@ -59,7 +60,7 @@ impl ClientSide {
             ctx.event_loop,
             &self.upstream.pool,
             client,
-            listener,
+            callback,
         )));
     }
 
@@ -168,12 +169,13 @@ fn connected(
     }
     let watched = (connection.server.address.is_datagram() || connection.has_ack_timeout())
         .then(|| Box::new((upstream.pool.clone(), connection.server.clone())));
-    connection.start(
-        event_loop,
-        &upstream.inherited,
-        "relay",
-        ServerSide { early: Some(early), watched },
-    );
+    let mut pipeline = connection.pipeline(&upstream.inherited);
+    let has_stream_client = event_loop.channel(client).is_some_and(|client| !client.is_datagram());
+    if has_stream_client && connection.server.address.is_datagram() {
+        datagram_limit::add(&mut pipeline, client);
+    }
+    pipeline.add("relay", ServerSide { early: Some(early), watched });
+    connection.start(event_loop, pipeline);
 }
 
 fn failed(

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use super::proxy_header::Client;
-use crate::engine::{Addresses, ChannelId, CloseMode, EventLoop, Inbound, Pipeline};
+use crate::engine::{Addresses, ChannelId, CloseMode, EventLoop, Pipeline};
 use crate::stats::CloseReason;
 use crate::upstream::balancer::Readiness;
 use crate::upstream::frame_encoder::FrameEncoder;
@@ -38,19 +38,6 @@ impl Connection {
         pipeline
     }
 
-    /// Starts it with [`Self::pipeline`], and `tail` after that.
-    pub fn start(
-        &self,
-        event_loop: &mut EventLoop,
-        inherited: &ServerProtocol,
-        name: &'static str,
-        tail: impl Inbound + 'static,
-    ) {
-        let mut pipeline = self.pipeline(inherited);
-        pipeline.add(name, tail);
-        self.start_with(event_loop, pipeline);
-    }
-
     pub fn has_ack_timeout(&self) -> bool {
         self.server_list.options.socket.ack_timeout.is_some_and(|timeout| timeout.0.is_some())
     }
@@ -59,7 +46,7 @@ impl Connection {
         FrameEncoder::new(&self.server_list, inherited)
     }
 
-    pub fn start_with(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
+    pub fn start(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
         self.dialled.start(event_loop, pipeline);
     }
 }

@@ -79,6 +79,20 @@ fn a_server_that_never_closes_is_not_waited_for_and_later_input_is_counted() {
 }
 
 #[test]
+fn a_frame_too_large_for_a_udp_server_costs_no_earlier_reply() {
+    let server = Udp::loopback();
+    let daemon = Daemon::start(&listener(&format!("'line', {}", forward(&server.address())), ""));
+    let client = daemon.connect("in");
+    client.put(format!("question\n{}\nlate\n", "x".repeat(70_000)));
+    let from = server.expect("question");
+    daemon.wait_for_log(&["too large for a datagram"]);
+    server.send_to(b"answer", from).unwrap();
+    assert_eq!(client.rest(), b"answer\n");
+    daemon.wait_for_closed("in", "unencodable", 1);
+    assert_eq!(daemon.upstream(&server.address()).servers[0].bytes_sent, 8);
+}
+
+#[test]
 fn a_udp_server_may_still_answer() {
     let server = Udp::loopback();
     let daemon = Daemon::start(&listener(&format!("'json', {}", forward(&server.address())), ""));
