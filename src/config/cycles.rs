@@ -23,7 +23,8 @@ pub(super) fn check(
     binds: &Binds,
     report: &mut Report,
 ) {
-    let are_binds_known = !listeners.iter().any(|listener| report.doubts(listener.node, "bind"));
+    let are_binds_known =
+        !listeners.iter().any(|listener| report.has_error_at(listener.node, "bind"));
     let follow = |address: &Address, span: Span, report: &mut Report| {
         let listener = binds.listener_at(address);
         if let (None, Address::Local(name)) = (listener, address)

@@ -23,7 +23,7 @@ pub(super) fn read<'a>(
         table::pipeline(node, "accept_pipeline", Place::Accept, report).unwrap_or_default();
 
     let addresses: Vec<_> = plan.bind.iter().collect();
-    let are_known = !addresses.is_empty() && !report.doubts(node, "bind");
+    let are_known = !addresses.is_empty() && !report.has_error_at(node, "bind");
     if are_known && addresses.iter().all(|address| address.is_datagram()) {
         table::refuse(node, "half_close_timeout", "a stream address in `bind`", report);
     } else if are_known && !addresses.iter().any(|address| address.is_datagram()) {

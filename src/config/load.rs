@@ -70,7 +70,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
         .collect();
     let has_none =
         root.get("listener").is_none_or(|all| all.is_table() && all.entries().is_empty());
-    if has_none && !report.doubts(root, "listener") {
+    if has_none && !report.has_error_at(root, "listener") {
         report.error(
             0..0,
             "there is no listener; add a `[listener.NAME]` with `bind` and `pipeline`",
@@ -103,7 +103,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
 
 fn destinations<'a>(upstreams: &'a [Table<UpstreamPlan>], report: &Report) -> Destinations<'a> {
     let destination = |Table { plan, node }: &'a Table<UpstreamPlan>| {
-        let is_clear = !plan.options.servers.is_empty() && !report.doubts(*node, "pipeline");
+        let is_clear = !plan.options.servers.is_empty() && !report.has_error_at(*node, "pipeline");
         (plan.name.as_str(), is_clear.then(|| plan.destination()))
     };
     upstreams.iter().map(destination).collect()

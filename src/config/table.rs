@@ -45,7 +45,7 @@ pub(super) fn check_name(name: &str, node: Node, report: &mut Report) {
 }
 
 pub(super) fn require(table: Node, key: &str, report: &mut Report) {
-    if table.get(key).is_none() && !report.doubts(table, key) {
+    if table.get(key).is_none() && !report.has_error_at(table, key) {
         report.error(table.span(), format!("the key `{key}` is missing"));
     }
 }

@@ -19,11 +19,11 @@ pub(super) fn read<'a>(
     let pipeline = table::pipeline(node, "pipeline", Place::Upstream, report);
     table::require(node, "servers", report);
     check_servers(&options, node, report);
-    if options.balance != Balance::Hash && !report.doubts(node, "balance") {
+    if options.balance != Balance::Hash && !report.has_error_at(node, "balance") {
         table::refuse(node, "key", "`balance = \"hash\"`", report);
         table::refuse(node, "unavailable", "`balance = \"hash\"`", report);
     }
-    let are_known = !options.servers.is_empty() && !report.doubts(node, "servers");
+    let are_known = !options.servers.is_empty() && !report.has_error_at(node, "servers");
     if are_known {
         check_backups(&options, node, report);
         check_transport(&options, node, report);
@@ -50,7 +50,7 @@ fn check_servers(options: &UpstreamOptions, upstream: Node, report: &mut Report)
         if let (Some(name), Some(name_node)) = (&server.name, node.get("name")) {
             table::check_name(name, name_node, report);
         }
-        if !identities.insert(server.identity()) && !report.doubts(node, "name") {
+        if !identities.insert(server.identity()) && !report.has_error_at(node, "name") {
             let identity = server.identity();
             let message = format!("`{identity}` is listed twice; use `weight`, or another `name`");
             report.error(node.span(), message);
@@ -95,7 +95,7 @@ fn check_transport(options: &UpstreamOptions, node: Node, report: &mut Report) {
     table::refuse(node, "send_proxy", "stream servers, and these are UDP", report);
     let lacks_probe =
         options.health.as_ref().is_some_and(|h| h.send.is_none() || h.expect.is_none());
-    if lacks_probe && !report.doubts(node, "health") {
+    if lacks_probe && !report.has_error_at(node, "health") {
         let message = "UDP has no connect to test, so `health` needs both `send` and `expect`";
         report.error(node.span_of("health"), message);
     }

@@ -117,7 +117,7 @@ impl Report {
 
     /// Whether `key` has an error or seems misspelt in `table`, so that its value may be only a
     /// default.
-    pub fn doubts(&self, table: Node, key: &str) -> bool {
+    pub fn has_error_at(&self, table: Node, key: &str) -> bool {
         table.get(key).is_some_and(|value| self.is_faulty(value))
             || self.misspelt.contains(&(table.id(), key.to_owned()))
     }
@@ -141,7 +141,7 @@ impl Report {
                 self.error(span, unknown_name("key", key, valid));
             }
             (Problem::MissingKey(key), path) => {
-                if !descend(root, path).is_some_and(|table| self.doubts(table, key)) {
+                if !descend(root, path).is_some_and(|table| self.has_error_at(table, key)) {
                     self.error(span, error.to_string());
                 }
             }

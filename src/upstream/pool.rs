@@ -79,7 +79,7 @@ impl Pool {
                 Some(&snapshot.server_list),
             )))
         });
-        // Begun here and not by the timer, so that the first client finds a lookup to wait for.
+        // The lookups start here and not in the timer, so that the first client finds a lookup to wait for.
         self.refresh_names();
     }
 
@@ -87,14 +87,15 @@ impl Pool {
         self.snapshot.load().on_backups
     }
 
-    /// Ends a stay on the backups, if another server is up.
+    /// Moves traffic back from the backups, if a primary server is up.
     pub fn fail_back(self: &Arc<Self>) {
         if self.is_on_backups() {
             self.change(|snapshot| snapshot.failed_back(snapshot.server_list.clone()));
         }
     }
 
-    /// A client has got through to `member`. If all are down, its side is now the one that serves.
+    /// A client has connected to `member`. If every server is down, traffic now stays with the backups
+    /// if that member is one, and otherwise with the primary servers.
     pub(super) fn follow_last_resort(self: &Arc<Self>, member: &Member) {
         let moves = |snapshot: &HealthSnapshot| {
             snapshot.is_all_down() && snapshot.on_backups != member.backup
@@ -146,7 +147,7 @@ impl Pool {
         self.is_removed.load(Relaxed)
     }
 
-    /// Whether the pool still runs on these very options.
+    /// Whether no reload has replaced these options.
     pub(super) fn has(&self, options: &Arc<UpstreamOptions>) -> bool {
         Arc::ptr_eq(&self.snapshot.load().server_list.options, options)
     }

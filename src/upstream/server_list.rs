@@ -19,7 +19,7 @@ const CLOSING_TIMEOUT: Duration = Duration::from_secs(30);
 /// Adds handlers to a server's channel, given whether that is a datagram channel.
 pub type Handlers = Arc<dyn Fn(&mut Pipeline, bool) + Send + Sync>;
 
-/// What is spoken to servers: an upstream's own `pipeline`, or the framer inherited from a listener.
+/// The framing and handlers for servers: an upstream's own `pipeline`, or the framer inherited from a listener.
 #[derive(Clone)]
 pub struct ServerProtocol {
     pub encoder: Option<Arc<dyn Encoder>>,
@@ -52,7 +52,7 @@ fn host_name(endpoint: &Endpoint) -> Option<&String> {
 }
 
 impl ServerList {
-    /// Keeps the servers and the answers that `previous` has in common with `options`.
+    /// Keeps the servers and the DNS answers that `previous` has in common with `options`.
     pub fn new(
         options: Arc<UpstreamOptions>,
         protocol: Option<ServerProtocol>,
@@ -198,7 +198,7 @@ impl HealthSnapshot {
         Self { server_list, on_backups, serves, balancer }
     }
 
-    /// The snapshot after a reload, which leaves the backups only for a server that is up.
+    /// The snapshot after a reload. Traffic leaves the backups only if a primary server is up.
     pub fn failed_back(&self, server_list: Arc<ServerList>) -> Self {
         let next = Self::new(server_list, false);
         let has_backups = next.server_list.members.iter().any(|member| member.backup);
@@ -210,7 +210,7 @@ impl HealthSnapshot {
         self.balancer.is_empty()
     }
 
-    /// Whether others serve in this server's place.
+    /// Whether this server takes no traffic while others do.
     pub fn is_replaced(&self, server: &Arc<Server>) -> bool {
         let mut members = self.server_list.members.iter().zip(&self.serves);
         !self.is_all_down()

@@ -10,12 +10,12 @@ use crate::values::Timeout;
 
 /// Why no more input is waited for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Cutoff {
+pub enum WaitEnd {
     Timeout,
     EndOfInput,
 }
 
-pub enum Verdict {
+pub enum Decision {
     Wait,
     Leave {
         consumed: usize,
@@ -26,10 +26,11 @@ pub enum Verdict {
     Close,
 }
 
-pub trait Examiner {
-    /// `input` is all that has come so far, which is nothing at the first call. After a `cutoff`,
-    /// the verdict is not `Wait`.
-    fn examine(&mut self, ctx: &mut Context<'_>, input: &[u8], cutoff: Option<Cutoff>) -> Verdict;
+pub trait PreambleParser {
+    /// `input` is all that has come so far, which is nothing at the first call. After a `wait_end`,
+    /// the decision is not `Wait`.
+    fn parse(&mut self, ctx: &mut Context<'_>, input: &[u8], wait_end: Option<WaitEnd>)
+    -> Decision;
 
     /// Payload bytes that it keeps a copy of.
     fn held(&self) -> usize {
@@ -39,51 +40,51 @@ pub trait Examiner {
 
 pub struct Preamble<E> {
     /// `None` once it has decided.
-    examiner: Option<E>,
+    parser: Option<E>,
     timeout: Timeout,
     input: Vec<u8>,
     has_input_ended: bool,
 }
 
-impl<E: Examiner> Preamble<E> {
-    pub fn new(examiner: E, timeout: Timeout) -> Self {
-        Self { examiner: Some(examiner), timeout, input: Vec::new(), has_input_ended: false }
+impl<E: PreambleParser> Preamble<E> {
+    pub fn new(parser: E, timeout: Timeout) -> Self {
+        Self { parser: Some(parser), timeout, input: Vec::new(), has_input_ended: false }
     }
 
-    fn examine(&mut self, ctx: &mut Context<'_>, cutoff: Option<Cutoff>) {
-        let Some(examiner) = self.examiner.as_mut().filter(|_| !ctx.channel().is_closing()) else {
+    fn parse(&mut self, ctx: &mut Context<'_>, wait_end: Option<WaitEnd>) {
+        let Some(parser) = self.parser.as_mut().filter(|_| !ctx.channel().is_closing()) else {
             return;
         };
-        match examiner.examine(ctx, &self.input, cutoff) {
-            Verdict::Wait => return ctx.set_held(self.input.capacity() + examiner.held()),
-            Verdict::Leave { consumed, successors } => {
+        match parser.parse(ctx, &self.input, wait_end) {
+            Decision::Wait => return ctx.set_held(self.input.capacity() + parser.held()),
+            Decision::Leave { consumed, successors } => {
                 self.input.drain(..consumed);
                 ctx.replace_self(successors);
             }
-            Verdict::Refuse(refusal) => refuse(ctx, refusal),
-            Verdict::Close => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
+            Decision::Refuse(refusal) => refuse(ctx, refusal),
+            Decision::Close => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
         }
-        self.examiner = None;
+        self.parser = None;
     }
 }
 
-impl<E: Examiner> Inbound for Preamble<E> {
+impl<E: PreambleParser> Inbound for Preamble<E> {
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
         message.parts().for_each(|bytes| self.input.extend_from_slice(bytes));
-        self.examine(ctx, None);
+        self.parse(ctx, None);
     }
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         match event {
             Event::Active => {
-                self.examine(ctx, None);
-                if let Some(timeout) = self.timeout.0.filter(|_| self.examiner.is_some()) {
+                self.parse(ctx, None);
+                if let Some(timeout) = self.timeout.0.filter(|_| self.parser.is_some()) {
                     ctx.set_timer(ctx.now() + timeout);
                 }
             }
             Event::InputClosed => {
                 self.has_input_ended = true;
-                self.examine(ctx, Some(Cutoff::EndOfInput));
+                self.parse(ctx, Some(WaitEnd::EndOfInput));
             }
             Event::ReadComplete | Event::WritabilityChanged => {}
             Event::Error(_) | Event::Inactive(_) | Event::User(_) => ctx.fire(event),
@@ -91,7 +92,7 @@ impl<E: Examiner> Inbound for Preamble<E> {
     }
 
     fn timer(&mut self, ctx: &mut Context<'_>) {
-        self.examine(ctx, Some(Cutoff::Timeout));
+        self.parse(ctx, Some(WaitEnd::Timeout));
     }
 
     fn removed(&mut self, ctx: &mut Context<'_>) {

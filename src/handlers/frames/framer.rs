@@ -52,7 +52,7 @@ impl Spec for Framer {
             report.error(entry.span.clone(), message);
         }
         flow.shape = self.codec.shape(flow.is_datagram);
-        flow.note_reader(entry);
+        flow.record_reader(entry);
     }
 
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {

@@ -22,7 +22,7 @@ pub struct Discard {}
 
 impl Spec for Discard {
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
-        dry_run::unless_dry(context, KIND.name, || Discard {})
+        dry_run::or_dry_run(context, KIND.name, || Discard {})
     }
 }
 

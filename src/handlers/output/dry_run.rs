@@ -25,12 +25,12 @@ pub fn sending(
 }
 
 /// For a handler that ends a pipeline with no server: the real one, or in a dry run its stand-in.
-pub fn unless_dry<H: Inbound + 'static>(
-    build: &BuildContext<'_>,
+pub fn or_dry_run<H: Inbound + 'static>(
+    context: &BuildContext<'_>,
     name: &'static str,
     real: fn() -> H,
 ) -> Initializer {
-    let is_dry_run = build.is_dry_run;
+    let is_dry_run = context.is_dry_run;
     Arc::new(move |pipeline| {
         match is_dry_run {
             true => pipeline.add(name, Reporter::new(name, None, true)),
@@ -44,7 +44,7 @@ struct Reporter {
     upstream: Option<(Arc<UpstreamRef>, Per)>,
     dry_run: Option<DryRun>,
     is_last: bool,
-    /// With `per = "connection"`, an unfit payload ends the server's connection.
+    /// With `per = "connection"`, a payload that cannot be encoded ends the server's connection.
     has_ended: bool,
 }
 
@@ -72,10 +72,10 @@ impl Inbound for Reporter {
                 ctx.count_dropped(Dropped::Closed, 1);
                 continue;
             }
-            let destination = self.destination(payload, framing).unwrap_or_else(|unfit| {
+            let destination = self.destination(payload, framing).unwrap_or_else(|error| {
                 ctx.count_dropped(Dropped::Unencodable, 1);
                 self.has_ended = matches!(self.upstream, Some((_, Per::Connection)));
-                format!("dropped ({unfit})")
+                format!("dropped ({error})")
             });
             let _ = writeln!(report, "{prefix}{destination}\t{}", payload.escape_ascii());
         }

@@ -35,7 +35,7 @@ impl Spec for Echo {
     }
 
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
-        dry_run::unless_dry(context, KIND.name, || Echo {})
+        dry_run::or_dry_run(context, KIND.name, || Echo {})
     }
 }
 

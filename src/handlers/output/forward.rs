@@ -20,7 +20,7 @@ pub const KIND: Kind = Kind::with_reader::<Forward>(
     r#"[{ type = "forward", to = "db1.internal:5432" }]"#,
     |node, reader| {
         let forward: Forward = reader.options(node)?;
-        (!reader.report.doubts(node, "per")).then(|| Arc::new(forward) as _)
+        (!reader.report.has_error_at(node, "per")).then(|| Arc::new(forward) as _)
     },
 )
 .last();

@@ -25,7 +25,7 @@ pub const KIND: Kind = Kind::with_reader::<Mirror>(
 ]"#,
     |node, reader| {
         let mirror: Mirror = reader.options(node)?;
-        (!reader.report.doubts(node, "per")).then(|| Arc::new(mirror) as _)
+        (!reader.report.has_error_at(node, "per")).then(|| Arc::new(mirror) as _)
     },
 );
 
@@ -46,13 +46,13 @@ pub struct Mirror {
 impl Spec for Mirror {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
         delivery::check(&self.to, self.per, flow, entry, report);
-        flow.note_reader(entry);
+        flow.record_reader(entry);
     }
 
-    fn prepare(self: Arc<Self>, build: &mut BuildContext<'_>) -> Initializer {
-        let upstream = UpstreamRef::new(build, &self.to);
+    fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
+        let upstream = UpstreamRef::new(context, &self.to);
         match self.per {
-            _ if build.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, false),
+            _ if context.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, false),
             Per::Connection => connection_mirror::prepare(KIND.name, upstream),
             Per::Frame => Arc::new(move |pipeline| {
                 pipeline.add(KIND.name, FrameMirror { upstream: upstream.clone(), producer: None });

@@ -16,9 +16,9 @@ pub struct UpstreamRef {
 }
 
 impl UpstreamRef {
-    pub fn new(build: &BuildContext<'_>, target: &Target) -> Arc<Self> {
-        let pools = build.pools.expect("only a listener's pipeline holds handlers that send");
-        let codec = build.codec.clone();
+    pub fn new(context: &BuildContext<'_>, target: &Target) -> Arc<Self> {
+        let pools = context.pools.expect("only a listener's pipeline holds handlers that send");
+        let codec = context.codec.clone();
         let inherited = ServerProtocol {
             encoder: codec.clone().map(|codec| codec as _),
             handlers: Arc::new(move |pipeline, is_datagram| {

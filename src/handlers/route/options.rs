@@ -128,7 +128,7 @@ fn read_route(node: Node, reader: &mut PipelineReader) -> Option<Route> {
         (Some(to), None) => forward_to(to, node.span_of("to")),
         (None, Some(pipeline)) => reader.pipeline(pipeline, Place::Listener),
         _ => {
-            if !report.doubts(node, "to") && !report.doubts(node, "pipeline") {
+            if !report.has_error_at(node, "to") && !report.has_error_at(node, "pipeline") {
                 report.error(node.span(), "a route has either `to` or a `pipeline`");
             }
             return None;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::matching::{Choice, Client, Table};
 use crate::engine::{Context, HandlerRole, Initializer, Pipeline};
-use crate::handlers::admission::preamble::{Cutoff, Examiner, Preamble, Verdict};
+use crate::handlers::admission::preamble::{Decision, Preamble, PreambleParser, WaitEnd};
 use crate::handlers::admission::proxy_protocol::MayBeCheck;
 use crate::stats::Refusal;
 use crate::values::Timeout;
@@ -30,22 +30,27 @@ struct Switch {
     client: Option<Client>,
 }
 
-impl Examiner for Switch {
-    fn examine(&mut self, ctx: &mut Context<'_>, input: &[u8], cutoff: Option<Cutoff>) -> Verdict {
+impl PreambleParser for Switch {
+    fn parse(
+        &mut self,
+        ctx: &mut Context<'_>,
+        input: &[u8],
+        wait_end: Option<WaitEnd>,
+    ) -> Decision {
         let address = ctx.channel().peer().0.map(|peer| peer.ip());
         let client = self.client.get_or_insert_with(|| Client::new(address));
-        match client.choose(&self.routes.table, input, cutoff.is_some()) {
+        match client.choose(&self.routes.table, input, wait_end.is_some()) {
             Choice::Route(route) => {
                 let successors = Pipeline::from_initializer(&self.routes.branches[route]);
-                Verdict::Leave { consumed: 0, successors }
+                Decision::Leave { consumed: 0, successors }
             }
-            Choice::Undecided => Verdict::Wait,
-            Choice::NoMatch if !input.is_empty() => Verdict::Refuse(Refusal::NoRoute),
+            Choice::Undecided => Decision::Wait,
+            Choice::NoMatch if !input.is_empty() => Decision::Refuse(Refusal::NoRoute),
             // A connection that closes without sending anything is a load balancer's check.
-            Choice::NoMatch => match cutoff {
-                Some(Cutoff::EndOfInput) => Verdict::Close,
-                None if ctx.channel().attribute::<MayBeCheck>().is_some() => Verdict::Wait,
-                _ => Verdict::Refuse(Refusal::NoRoute),
+            Choice::NoMatch => match wait_end {
+                Some(WaitEnd::EndOfInput) => Decision::Close,
+                None if ctx.channel().attribute::<MayBeCheck>().is_some() => Decision::Wait,
+                _ => Decision::Refuse(Refusal::NoRoute),
             },
         }
     }

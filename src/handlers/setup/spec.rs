@@ -148,7 +148,7 @@ impl<'a> Flow<'a> {
         !self.is_datagram && self.codec.is_none() && !self.has_gaps
     }
 
-    pub fn note_reader(&mut self, entry: &Entry) {
+    pub fn record_reader(&mut self, entry: &Entry) {
         self.first_reader.get_or_insert(entry.name);
     }
 

@@ -37,7 +37,8 @@ impl ConnectHandle {
         self.end(event_loop, CloseReason::Finished, CloseMode::Graceful);
     }
 
-    /// Cancels for a client that has closed. A server that has accepted already sees the same end.
+    /// Cancels for a client that has closed. If the server has already accepted, it is closed in the
+    /// same way as the client.
     pub fn pass_on_close(&self, event_loop: &mut EventLoop, reason: CloseReason, mode: CloseMode) {
         self.0.channel.get().inspect(|&channel| event_loop.mark_relayed(channel));
         self.end(event_loop, reason, mode);
@@ -90,7 +91,7 @@ pub struct Dial {
     pub pool: Arc<Pool>,
     pub server_list: Arc<ServerList>,
     pub member: usize,
-    /// In place of the member's own, for a connection that should not count as the server's.
+    /// Replaces the member's own, for a health check or a sender's link.
     pub bootstrap: Option<Bootstrap>,
     /// `None` for a connection that is the daemon's own.
     pub client: Option<Client>,
@@ -182,7 +183,7 @@ impl Dialling {
         if self.dial.handle.is_cancelled() {
             return;
         }
-        // Asked before the addresses are, or an answer could slip in between.
+        // Read this before the addresses, or a DNS answer that came in between would be missed.
         let name = self
             .dial
             .endpoint()
@@ -231,7 +232,8 @@ impl Dialling {
                 );
             }
             (Ok(id), None) => self.finish(event_loop, Ok(id), false),
-            // Only a flood of sessions gets here, and waiting would have each search the ports anew.
+            // Only a flood of sessions uses up the UDP ports. If each one waited, each retry would
+            // search all the ports again.
             (Err(error), _)
                 if error.kind() == io::ErrorKind::WouldBlock
                     && self.dial.address().is_datagram() =>

@@ -14,7 +14,7 @@ const SHORTEST_GAP: Duration = Duration::from_secs(1);
 
 pub struct HostName {
     host: String,
-    /// The last good answer. It outlives any failure.
+    /// The last good answer. A failed lookup leaves it in place.
     addresses: ArcSwap<Vec<IpAddr>>,
     is_resolving: AtomicBool,
     created: Instant,
@@ -81,7 +81,7 @@ impl HostName {
             }
         }
         let known = self.addresses();
-        // Servers that rotate their answers have not moved.
+        // DNS servers may rotate their answers, so the order does not count.
         if found.is_empty()
             || (found.len() == known.len() && found.iter().all(|ip| known.contains(ip)))
         {

@@ -1,4 +1,4 @@
-//! A connection of a client's own: choosing a server, and trying the next when one fails.
+//! Finds a server for one client: chooses one, and tries the next when a connect fails.
 
 use std::io;
 use std::sync::Arc;
@@ -121,8 +121,8 @@ impl Search {
                 self.pool.follow_last_resort(&server_list.members[member]);
             }
         }
-        // Traffic has moved during the connect, closing this server's connections. That is not its
-        // failure, and those that serve now may have been tried when they were still away.
+        // Traffic left this server during the connect, which closed its connections. That is not the
+        // server's failure. The search starts again, since servers that it tried may be back now.
         if closes && self.pool.snapshot.load().is_replaced(&server) {
             if let Ok(dialled) = outcome {
                 event_loop.close(dialled.id, CloseReason::ServerDown, CloseMode::Immediate);
@@ -162,7 +162,7 @@ fn choose(
         tried.binary_search_by_key(&Arc::as_ptr(&members[index].server), Arc::as_ptr).is_err()
     };
     if snapshot.is_all_down() {
-        // A client still gets a try, first of the servers that served last.
+        // Try every server anyway, starting with the primaries or backups that had traffic last.
         return (0..members.len())
             .filter(is_untried)
             .min_by_key(|&index| members[index].backup != snapshot.on_backups);

@@ -14,11 +14,15 @@ use crate::upstream::options::UpstreamOptions;
 use crate::upstream::pool::Pool;
 
 const DEFAULT_ACK_TIMEOUT: Duration = Duration::from_secs(30);
+/// The sender is not told when a handler writes a heartbeat, so it checks for one this often.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(2);
 
 /// What the sender's own state means for its checks.
 #[derive(Clone, Copy)]
 pub struct AckPolicy {
+    /// The upstream has handlers of its own, which may write when no frame does.
+    pub has_heartbeats: bool,
     /// Only acknowledgements keep it from closing, so they are checked for sooner.
     pub is_closing: bool,
     /// It does not wait for servers that are down.
@@ -26,7 +30,11 @@ pub struct AckPolicy {
 }
 
 pub fn next_check(link: &Link, policy: AckPolicy) -> Option<Instant> {
-    let last = link.delivery().last_check()?;
+    let last = link.delivery().last_check();
+    if !link.delivery().awaits_acks() {
+        let is_open_tcp = link.channel().is_some() && link.server().address.is_tcp();
+        return (policy.has_heartbeats && is_open_tcp).then(|| last + HEARTBEAT_INTERVAL);
+    }
     let idle = last.saturating_duration_since(link.last_progress());
     Some(
         last + if policy.is_closing {
@@ -73,7 +81,8 @@ pub fn check(io: &mut impl Io, pool: &Arc<Pool>, links: &mut LinkSet, policy: Ac
                 format!("nothing was acknowledged for {}", humantime::format_duration(timeout));
             io.eject(pool, link.server(), &io::Error::new(io::ErrorKind::TimedOut, message));
         }
-        if should_give_up(&options, has_substitute) || policy.gives_up {
+        if should_give_up(&options, has_substitute) || policy.gives_up || link.delivery().is_empty()
+        {
             give_up(io, pool, link);
             has_lost = true;
         } else if !link.is_waiting_out() {

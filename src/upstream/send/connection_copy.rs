@@ -52,7 +52,7 @@ impl ConnectionCopy {
 
     /// Whether [`Self::check_acks`] has anything to wait for.
     pub fn awaits_acks(&self) -> bool {
-        self.link.as_ref().is_some_and(|(link, _)| link.delivery().last_check().is_some())
+        self.link.as_ref().is_some_and(|(link, _)| link.delivery().awaits_acks())
     }
 
     pub fn check_acks(&mut self, io: &mut impl Io) {

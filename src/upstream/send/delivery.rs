@@ -69,9 +69,13 @@ impl Delivery {
         self.silence
     }
 
-    /// When the kernel was last asked, if there is anything to ask about.
-    pub fn last_check(&self) -> Option<Instant> {
-        (self.server.address.is_tcp() && !self.is_empty()).then_some(self.last_check.0)
+    /// When the kernel was last asked, or else when there began to be something to ask about.
+    pub fn last_check(&self) -> Instant {
+        self.last_check.0
+    }
+
+    pub fn awaits_acks(&self) -> bool {
+        self.server.address.is_tcp() && !self.is_empty()
     }
 
     #[cfg(test)]

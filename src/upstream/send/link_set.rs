@@ -73,6 +73,10 @@ impl LinkSet {
         self.has_server
     }
 
+    pub fn is_serving(&self) -> bool {
+        self.serves.contains(&true)
+    }
+
     pub fn is_draining(&self) -> bool {
         !self.draining.is_empty()
     }

@@ -29,6 +29,7 @@ mod registry;
 mod sender;
 #[cfg(test)]
 mod tests;
+mod unassigned;
 mod waiters;
 mod wakeup;
 

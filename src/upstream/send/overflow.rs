@@ -9,7 +9,7 @@ const LEAST_EXCESS: usize = 4 << 20;
 /// What the source of some frames allows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WhenFull {
-    /// The caller can deal with frames that are not taken, usually by pausing its client.
+    /// The caller can handle frames that are not taken, usually by pausing its client.
     Refuse,
     /// Nothing can be paused: the frames are datagrams, or a mirror's copies.
     Drop,

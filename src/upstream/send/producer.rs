@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::accounting::{DroppedBy, count_dropped, count_received};
 use super::frame_queue::FrameQueue;
 use super::io::{Io, SenderKey};
-use super::overflow::{NoRoom, WhenFull};
+use super::overflow::WhenFull;
 use super::sender::Sender;
 use crate::engine::{ChannelId, Frames, Message};
 use crate::stats::Dropped;
@@ -72,7 +72,7 @@ impl Producer {
             Source::Stream => sender.send(io, frames, self.origin, WhenFull::Refuse),
             // Mirrors leave half of the buffer limit alone, since reaching it would pause the main path.
             Source::Mirror if !io.is_within_half_budget() => {
-                sender.overflow(io, frames, self.origin, WhenFull::Drop, NoRoom::QueueFull)
+                sender.reject_copies(io, frames, self.origin)
             }
             Source::Mirror | Source::Datagram => {
                 sender.send(io, frames, self.origin, WhenFull::Drop)
@@ -96,7 +96,7 @@ impl Producer {
     /// Hands the refused frames of a client that has closed to the sender.
     pub fn close(mut self, io: &mut impl Io) {
         // Asked once for all of them, so that they all arrive, however small the queue.
-        let can_keep = self.shared.sender.borrow().unassigned_room(io, WhenFull::Keep) > 0;
+        let can_keep = self.shared.sender.borrow().can_keep(io);
         self.offer_refused(io, if can_keep { WhenFull::Keep } else { WhenFull::Drop });
         self.shared.sender.borrow_mut().wake(io);
     }

@@ -4,19 +4,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::accounting::{DroppedBy, Tally, count_dropped, count_received};
+use super::accounting::{DroppedBy, Tally, count_dropped};
 use super::acks::{self, AckPolicy};
-use super::batch::{Batch, Content, FRAME_OVERHEAD};
 use super::distributor::{Distributor, TURN_TIMEOUT};
-use super::frame_queue::FrameQueue;
 use super::io::{ConnectRequest, Io, LinkId, Progress, SenderKey};
 use super::link::Link;
 use super::link_set::LinkSet;
-use super::overflow::{self, Action, NoRoom, WhenFull};
+use super::overflow::{NoRoom, WhenFull};
 use super::reconnect::Loss;
+use super::unassigned::Unassigned;
 use super::waiters::Waiters;
 use super::wakeup::Wakeup;
-use crate::engine::{ChannelId, Frames, Span};
+use crate::engine::{ChannelId, Frames};
 use crate::stats::{CloseReason, Dropped};
 use crate::upstream::connect::dial::is_shortage;
 use crate::upstream::hashing::Slot;
@@ -42,8 +41,7 @@ pub struct Sender {
     inherited: ServerProtocol,
     links: LinkSet,
     distributor: Distributor,
-    /// Frames that no link has: a lost link's, or a closed client's. They go before any new ones.
-    unassigned: FrameQueue,
+    unassigned: Unassigned,
     waiters: Waiters,
     /// Whether a write has made room since the waiters were last told.
     has_made_room: bool,
@@ -62,7 +60,7 @@ impl Sender {
             inherited: inherited.clone(),
             links: LinkSet::new(pool),
             distributor: Distributor::new(pool, inherited),
-            unassigned: FrameQueue::charged_to(&pool.unassigned),
+            unassigned: Unassigned::new(pool),
             waiters: Waiters::default(),
             has_made_room: false,
             retry_at: None,
@@ -134,7 +132,14 @@ impl Sender {
             tally.commit(&self.pool);
         }
         if taken < frames.len() {
-            taken += self.keep_or_overflow(io, frames.starting_at(taken), origin, when_full);
+            let (has_server, is_closed) = (self.links.has_server(), self.is_closed());
+            let no_room = |can_keep| match has_server {
+                _ if is_closed => NoRoom::Stopped,
+                true => NoRoom::Backlog { can_keep },
+                false => NoRoom::NoServer { can_keep },
+            };
+            taken +=
+                self.unassigned.offer(io, frames.starting_at(taken), origin, when_full, no_room);
         }
         // Written now, a full batch is still in the processor's cache.
         if self.links.active().iter().any(Link::has_full_batch_ready) {
@@ -143,40 +148,20 @@ impl Sender {
         taken
     }
 
-    /// Deals with frames that have no room, and says how many it took: all of them, or none.
-    pub fn overflow(
-        &mut self,
-        io: &mut impl Io,
-        frames: Frames<'_>,
-        origin: Slot,
-        when_full: WhenFull,
-        no_room: NoRoom,
-    ) -> usize {
-        let action = overflow::decide(when_full, no_room);
-        if action == Action::Refuse {
-            return 0;
-        }
-        count_received(&self.pool, frames.len());
-        if let Action::Drop(reason) = action {
-            count_dropped(&self.pool, DroppedBy::Sender, reason, frames.len());
-        } else {
-            self.unassigned.push_frames(frames, origin);
-            self.unassigned.publish(io);
-        }
-        frames.len()
+    /// For copies that must not take any more memory.
+    pub fn reject_copies(&mut self, io: &mut impl Io, frames: Frames<'_>, origin: Slot) -> usize {
+        self.unassigned.offer(io, frames, origin, WhenFull::Drop, |_| NoRoom::QueueFull)
     }
 
-    /// How much more may wait for any server, on all workers together.
-    pub fn unassigned_room(&self, io: &impl Io, when_full: WhenFull) -> usize {
-        overflow::unassigned_limit(when_full, self.pool.capacity(), io.is_over_budget())
-            .saturating_sub(self.pool.unassigned.bytes())
+    /// Whether there is room for the frames of a client that has closed.
+    pub fn can_keep(&self, io: &impl Io) -> bool {
+        self.unassigned.room(io, WhenFull::Keep) > 0
     }
 
     /// If only mirrors use it, drops all that it has not begun to write.
     pub fn drop_copies(&mut self, io: &mut impl Io) {
         if self.has_only_copies {
-            let mut dropped = self.unassigned.clear();
-            self.unassigned.publish(io);
+            let mut dropped = self.unassigned.clear(io);
             for link in self.links.all_mut() {
                 dropped += link.queue().clear();
                 link.publish(io);
@@ -205,16 +190,18 @@ impl Sender {
         self.connect(io);
         let mut has_made_room = self.write(io) | std::mem::take(&mut self.has_made_room);
         if !self.unassigned.is_empty() && self.links.has_server() {
-            self.assign_unassigned(io);
+            self.unassigned.assign(io, &mut self.distributor, &mut self.links);
             if self.write(io) {
                 has_made_room = true;
                 self.wake(io);
             }
         }
         // Clients that have closed stay in the list until they are woken, which must bound it.
-        let has_closed_clients = self.waiters.len() > 2 * self.producers;
-        if self.retry_at.take_if(|time| *time <= io.now()).is_some() || has_closed_clients {
+        let is_retry_due = self.retry_at.take_if(|time| *time <= io.now()).is_some();
+        if self.waiters.len() > 2 * self.producers {
             self.waiters.wake_all(io);
+        } else if is_retry_due {
+            self.waiters.wake_many(io, self.links.active().len());
         } else if has_made_room {
             self.waiters.wake_some(io);
         }
@@ -267,8 +254,7 @@ impl Sender {
 
     /// Closes every link, and drops what has not been written.
     pub fn close(&mut self, io: &mut impl Io, reason: Dropped) {
-        let mut left = self.unassigned.clear();
-        self.unassigned.publish(io);
+        let mut left = self.unassigned.clear(io);
         for mut link in self.links.take_all() {
             // Nothing will send them again.
             link.set_resends(false);
@@ -281,8 +267,8 @@ impl Sender {
     }
 
     #[cfg(test)]
-    pub fn contents(&self) -> (impl Iterator<Item = &Link>, &FrameQueue) {
-        (self.links.all(), &self.unassigned)
+    pub fn contents(&self) -> (impl Iterator<Item = &Link>, &super::FrameQueue) {
+        (self.links.all(), self.unassigned.queue())
     }
 
     /// Plants a fault, to show that the simulation notices one.
@@ -292,44 +278,6 @@ impl Sender {
         let lost = link.queue().clear();
         link.publish(io);
         lost
-    }
-
-    /// For frames that went into no server's queue. Says how many it took.
-    fn keep_or_overflow(
-        &mut self,
-        io: &mut impl Io,
-        frames: Frames<'_>,
-        origin: Slot,
-        when_full: WhenFull,
-    ) -> usize {
-        let (has_server, is_closed) = (self.links.has_server(), self.is_closed());
-        let no_room = |can_keep| match has_server {
-            _ if is_closed => NoRoom::Stopped,
-            true => NoRoom::Backlog { can_keep },
-            false => NoRoom::NoServer { can_keep },
-        };
-        // The last frame to be kept may exceed the room, so that a frame of any size can wait.
-        let mut room = self.unassigned_room(io, when_full);
-        let fits = |span: &&Span| {
-            let size = span.wire().len() + FRAME_OVERHEAD;
-            let fits = room > 0;
-            room = room.saturating_sub(size);
-            fits
-        };
-        let (first, rest) = frames.spans.split_at(frames.spans.iter().take_while(fits).count());
-        let mut taken = 0;
-        for (spans, can_keep) in [(first, true), (rest, false)] {
-            if !spans.is_empty() {
-                taken += self.overflow(
-                    io,
-                    Frames { spans, ..frames },
-                    origin,
-                    when_full,
-                    no_room(can_keep),
-                );
-            }
-        }
-        taken
     }
 
     fn end_trials(&mut self, io: &mut impl Io) {
@@ -350,6 +298,7 @@ impl Sender {
         // Nobody will repair the servers of an upstream that has left the config, and copies are not
         // worth waiting for a server that is down.
         AckPolicy {
+            has_heartbeats: self.links.server_list().protocol.is_some(),
             is_closing,
             gives_up: is_closing && (self.pool.is_removed() || self.has_only_copies),
         }
@@ -368,13 +317,13 @@ impl Sender {
         for index in (0..self.links.active().len()).filter(|_| rebalances) {
             if !self.links.is_target(index) {
                 let link = &mut self.links.active()[index];
-                unassign(link, &mut self.unassigned);
+                self.unassigned.take_from(link);
                 link.publish(io);
             }
         }
         self.unassigned.publish(io);
-        if self.links.has_server() {
-            self.waiters.wake_all(io);
+        if self.links.is_serving() {
+            self.waiters.wake_many(io, self.links.active().len());
         }
     }
 
@@ -392,7 +341,7 @@ impl Sender {
                 has_transferred = true;
             }
             None => {
-                unassign(link, &mut self.unassigned);
+                self.unassigned.take_from(link);
                 if link.is_closed() {
                     orphaned += link.queue().clear();
                 }
@@ -438,16 +387,6 @@ impl Sender {
         has_made_room
     }
 
-    fn assign_unassigned(&mut self, io: &mut impl Io) {
-        let (links, mut tally) = (&mut self.links, Tally::default());
-        self.unassigned.offer(|batch| {
-            let origin = |index| batch.origin(index);
-            self.distributor.assign(io, links, batch.frames(), origin, WhenFull::Keep, &mut tally)
-        });
-        tally.commit(&self.pool);
-        self.unassigned.publish(io);
-    }
-
     /// Whether there is nothing left that is worth waiting for.
     fn is_done(&self, policy: AckPolicy) -> bool {
         let is_flushed = |link: &Link| link.is_empty() && self.unassigned.is_empty();
@@ -456,8 +395,8 @@ impl Sender {
     }
 
     fn set_timer(&mut self, io: &mut impl Io, policy: AckPolicy) {
-        // With no server, only a refresh can bring room.
-        if self.links.has_server() && !(self.waiters.is_empty() && self.unassigned.is_empty()) {
+        // While no server serves, only a refresh can bring room.
+        if self.links.is_serving() && !(self.waiters.is_empty() && self.unassigned.is_empty()) {
             self.retry_at.get_or_insert(io.now() + RETRY_INTERVAL);
         }
         let deadlines =
@@ -466,10 +405,4 @@ impl Sender {
             self.wakeup.at(io, next);
         }
     }
-}
-
-/// Moves the frames that any server may take out of a link's queue.
-fn unassign(link: &mut Link, unassigned: &mut FrameQueue) {
-    let is_movable = |batch: &Batch| !matches!(batch.content(), Content::Copies(_));
-    link.queue().extract(is_movable).into_iter().for_each(|batch| unassigned.push_back(batch));
 }

@@ -7,6 +7,8 @@ use crate::engine::ChannelId;
 
 /// One turn makes room for only a few clients. If these write, the next turn wakes more.
 const WAKES_A_TURN: usize = 64;
+/// A retry visits every link, so waking all clients costs their number times that of the links.
+const VISITS_A_TURN: usize = 64_000;
 
 #[derive(Default)]
 pub struct Waiters(VecDeque<ChannelId>);
@@ -26,6 +28,11 @@ impl Waiters {
 
     pub fn wake_some(&mut self, io: &mut impl Io) {
         self.wake(io, WAKES_A_TURN);
+    }
+
+    /// Wakes as many as a turn has time for, which with few links is usually all.
+    pub fn wake_many(&mut self, io: &mut impl Io, links: usize) {
+        self.wake(io, (VISITS_A_TURN / links.max(1)).max(1));
     }
 
     pub fn wake_all(&mut self, io: &mut impl Io) {

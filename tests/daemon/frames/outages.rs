@@ -118,6 +118,19 @@ fn a_dark_server_is_ejected_and_its_frames_are_counted_or_sent_again() {
 }
 
 #[test]
+fn unanswered_heartbeats_reveal_a_dark_server_before_any_frame_is_lost() {
+    let collector = Collector::start();
+    let pipeline = "pipeline = ['line', { type = 'idle', write = '50ms', heartbeat = 'ping' }]";
+    let daemon =
+        Daemon::start(&with_ack_timeout(&per_frame_config(&list([&collector]), pipeline), "500ms"));
+    let _client = daemon.connect("in");
+    wait_until("a heartbeat", || collector.line_count() > 0);
+    collector.server.set_dark(true);
+    wait_for_state(&daemon, 0, ServerState::Down);
+    assert_eq!(dropped(&daemon.upstream("out")), 0);
+}
+
+#[test]
 fn frames_count_as_queued_until_a_lone_server_is_back_from_a_partition() {
     let (daemon, [collector]) = start_with_collectors("");
     let client = daemon.connect("in");

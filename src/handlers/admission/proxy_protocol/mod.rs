@@ -8,7 +8,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::preamble::{Cutoff, Examiner, Preamble, Verdict};
+use super::preamble::{Decision, Preamble, PreambleParser, WaitEnd};
 use crate::document::Report;
 use crate::engine::{Context, Initializer, Peer, Pipeline};
 use crate::handlers::setup::build_context::BuildContext;
@@ -97,12 +97,17 @@ impl ProxyProtocol {
     }
 }
 
-impl Examiner for Arc<ProxyProtocol> {
-    fn examine(&mut self, ctx: &mut Context<'_>, input: &[u8], cutoff: Option<Cutoff>) -> Verdict {
+impl PreambleParser for Arc<ProxyProtocol> {
+    fn parse(
+        &mut self,
+        ctx: &mut Context<'_>,
+        input: &[u8],
+        wait_end: Option<WaitEnd>,
+    ) -> Decision {
         if input.is_empty() && !self.trusts(ctx.channel().peer()) {
-            return Verdict::Refuse(Refusal::UntrustedProxy);
+            return Decision::Refuse(Refusal::UntrustedProxy);
         }
-        match (Header::parse(input), cutoff) {
+        match (Header::parse(input), wait_end) {
             (Header::Complete { length, addresses }, _) => {
                 match addresses {
                     Some(real) => ctx.channel_mut().set_addresses(real),
@@ -111,13 +116,15 @@ impl Examiner for Arc<ProxyProtocol> {
                         ctx.channel_mut().discount_input(length);
                     }
                 }
-                Verdict::Leave { consumed: length, successors: Pipeline::default() }
+                Decision::Leave { consumed: length, successors: Pipeline::default() }
             }
-            (Header::Unfinished, None) => Verdict::Wait,
-            (Header::Unfinished, Some(Cutoff::Timeout)) => Verdict::Refuse(Refusal::HeaderTimeout),
+            (Header::Unfinished, None) => Decision::Wait,
+            (Header::Unfinished, Some(WaitEnd::Timeout)) => {
+                Decision::Refuse(Refusal::HeaderTimeout)
+            }
             // A connection that closes without sending anything is a load balancer's port check.
-            _ if input.is_empty() => Verdict::Close,
-            _ => Verdict::Refuse(Refusal::BadHeader),
+            _ if input.is_empty() => Decision::Close,
+            _ => Decision::Refuse(Refusal::BadHeader),
         }
     }
 }
