@@ -101,6 +101,11 @@ impl Worker {
 
     /// One turn of the loop. False if there was nothing to do.
     pub fn turn(&mut self) -> bool {
+        self.deliver_events();
+        self.end_turn()
+    }
+
+    pub fn deliver_events(&mut self) {
         for (socket, loss) in std::mem::take(&mut self.unreported) {
             let (link, end) =
                 (self.io.sockets[socket].link, self.io.progress(ChannelId::numbered(socket)));
@@ -111,6 +116,9 @@ impl Worker {
                 producer.retry(&mut self.io);
             }
         }
+    }
+
+    pub fn end_turn(&mut self) -> bool {
         if std::mem::take(&mut self.io.is_wake_due) | self.is_poll_requested.take() {
             self.with_sender(Sender::wake);
         }

@@ -20,7 +20,7 @@ fn run(seed: u64, mut tamper: impl FnMut(&mut World) -> bool) -> Result<World, S
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let (mut world, mut is_planted) = (World::new(seed), false);
         for _ in 0..STEPS {
-            world.step();
+            world.step()?;
             is_planted = is_planted || tamper(&mut world);
             world.check()?;
         }

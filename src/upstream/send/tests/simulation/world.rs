@@ -77,11 +77,11 @@ impl World {
         world
     }
 
-    pub fn step(&mut self) {
+    pub fn step(&mut self) -> Result<(), String> {
         let (worker, server) = (self.rng.usize(..WORKERS), self.rng.usize(..SERVERS));
         match self.rng.u8(..100) {
             0..30 => self.send(worker),
-            30..50 => drop(self.workers[worker].turn()),
+            30..50 => self.turn(worker)?,
             50..58 => self.finish_connects(worker),
             58..66 => self.read(worker),
             66..74 => {
@@ -112,6 +112,7 @@ impl World {
             }
         }
         self.broadcast();
+        Ok(())
     }
 
     pub fn check(&mut self) -> Result<(), String> {
@@ -135,6 +136,7 @@ impl World {
             self.check_health();
             for worker in 0..WORKERS {
                 self.flush(worker);
+                self.turn(worker)?;
                 self.check()?;
             }
         }
@@ -170,7 +172,14 @@ impl World {
         worker.producers.iter_mut().for_each(|client| drop(client.take_if(|it| !it.is_blocked())));
         worker.io.advance(Duration::from_millis(500));
         self.broadcast();
-        self.workers[index].turn();
+    }
+
+    /// Checked halfway, since a frame may be given to a link and be requeued within one turn.
+    fn turn(&mut self, worker: usize) -> Result<(), String> {
+        self.workers[worker].deliver_events();
+        self.check()?;
+        self.workers[worker].end_turn();
+        Ok(())
     }
 
     fn random_client(&mut self, worker: usize) -> Option<usize> {
