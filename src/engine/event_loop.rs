@@ -4,7 +4,7 @@
 //! A method that takes a [`ChannelId`] does nothing if that channel has gone, unless it says otherwise.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::ControlFlow;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -56,6 +56,8 @@ pub struct EventLoop {
     /// Output operations on the channel whose handlers are running, to be made when they return.
     /// Only one channel's inbound handlers run at a time, so the loop needs only one queue.
     pub(super) postponed: VecDeque<Task>,
+    /// How many edits wait behind a channel's first. That is rare, so a channel has only a flag.
+    pub(super) further_edits: HashMap<ChannelId, usize>,
     pub(super) turn_end: VecDeque<Rc<dyn TurnEnd>>,
     locals: Vec<Rc<dyn Any>>,
     handle: LoopHandle,
@@ -70,6 +72,7 @@ impl EventLoop {
             read_buffer: vec![0; READ_BUFFER].into(),
             awaiting_keepalive: Vec::new(),
             postponed: VecDeque::new(),
+            further_edits: HashMap::new(),
             turn_end: VecDeque::new(),
             locals: Vec::new(),
             handle,
@@ -188,6 +191,9 @@ impl EventLoop {
 
     pub fn edit(&mut self, id: ChannelId, edit: Edit) {
         if let Some(channel) = self.channels.get_mut(id) {
+            if channel.flags.contains(Flags::EDIT_PENDING) {
+                *self.further_edits.entry(id).or_default() += 1;
+            }
             channel.flags |= Flags::EDIT_PENDING;
             self.defer(move |event_loop| dispatch::edit(event_loop, id, edit));
         }

@@ -219,8 +219,12 @@ pub(in crate::engine) fn start(event_loop: &mut EventLoop, id: ChannelId, handle
 }
 
 pub(in crate::engine) fn edit(event_loop: &mut EventLoop, id: ChannelId, edit: Edit) {
+    match (event_loop.further_edits.remove(&id), event_loop.channels.get_mut(id)) {
+        (None, Some(channel)) => channel.flags -= Flags::EDIT_PENDING,
+        (Some(further @ 2..), _) => drop(event_loop.further_edits.insert(id, further - 1)),
+        _ => {}
+    }
     with_pipeline(event_loop, id, |event_loop, pipeline| {
-        event_loop.channels[id].flags -= Flags::EDIT_PENDING;
         let Some((index, replaces, addition)) = pipeline.locate(edit) else { return };
         let removed = replaces.then(|| pipeline.take(index));
         pipeline.add_handlers(event_loop, id, index, addition);
@@ -262,4 +266,34 @@ fn drop_entry(channel: &mut Channel, core: &mut LoopCore, entry: Entry) {
     }
     channel.held_by_handlers -= entry.state.held as usize;
     core.budget.charge(entry.state.held as usize, 0);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::EmbeddedChannel;
+
+    /// Panics, and so closes its channel, unless an edit is pending exactly if it says so.
+    struct ExpectsEdit(bool);
+
+    impl Inbound for ExpectsEdit {
+        fn added(&mut self, ctx: &mut Context<'_>) {
+            assert_eq!(ctx.is_edit_pending(), self.0);
+        }
+    }
+
+    #[test]
+    fn an_edit_is_pending_until_the_last_of_several_is_made() {
+        let mut channel = EmbeddedChannel::stream(|pipeline| {
+            pipeline.add("first", ExpectsEdit(false));
+        });
+        for is_pending in [true, true, false] {
+            let mut addition = Pipeline::default();
+            addition.add("next", ExpectsEdit(is_pending));
+            channel.event_loop.edit(channel.id(), Edit::AddAfter("first".into(), addition));
+        }
+        channel.run();
+        assert_eq!(channel.channel().unwrap().pipeline().unwrap().inbound.len(), 4);
+        assert!(channel.event_loop.further_edits.is_empty());
+    }
 }
