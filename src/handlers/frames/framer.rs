@@ -24,6 +24,8 @@ where
 pub struct Framer {
     /// Built once, since inheriting a framer means sharing its identity.
     pub codec: Arc<dyn Codec>,
+    /// Its entry as one line.
+    definition: String,
 }
 
 fn read<T: FramerOptions + DeserializeOwned>(
@@ -34,7 +36,7 @@ fn read<T: FramerOptions + DeserializeOwned>(
     match built {
         // An option with an error was replaced by its default, so this is not the intended framing.
         _ if reader.report.is_faulty(node) => None,
-        Ok(codec) => Some(Arc::new(Framer { codec })),
+        Ok(codec) => Some(Arc::new(Framer { codec, definition: node.to_string() })),
         Err(message) => {
             // Each message names the option at fault first, in backticks.
             let option = message.split('`').nth(1).unwrap_or_default();
@@ -55,9 +57,10 @@ impl Spec for Framer {
     }
 
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
-        context.codec = Some(self.codec.clone());
+        let codec = context.lasting_codec(&self.definition, &self.codec);
+        context.codec = Some(codec.clone());
         let is_datagram = context.is_datagram();
-        Arc::new(move |pipeline| install(&self.codec, pipeline, is_datagram))
+        Arc::new(move |pipeline| install(&codec, pipeline, is_datagram))
     }
 
     fn codec(&self) -> Option<Arc<dyn Codec>> {

@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::target::Target;
 use crate::engine::Initializer;
@@ -23,6 +23,8 @@ pub enum Transport {
 pub struct ReloadState {
     values: HashMap<(StateKey, usize), Arc<dyn Any + Send + Sync>>,
     requests: HashMap<StateKey, usize>,
+    /// The framers that are still in use, by their definitions.
+    codecs: HashMap<String, Weak<dyn Codec>>,
 }
 
 type StateKey = (TypeId, Vec<String>);
@@ -47,6 +49,7 @@ impl<'a> BuildContext<'a> {
     pub fn new(transport: Transport, reload_state: &'a mut ReloadState) -> Self {
         reload_state.requests.clear();
         reload_state.values.retain(|_, value| Arc::strong_count(value) > 1);
+        reload_state.codecs.retain(|_, codec| codec.strong_count() > 0);
         Self {
             routes: Vec::new(),
             transport,
@@ -60,6 +63,16 @@ impl<'a> BuildContext<'a> {
 
     pub fn is_datagram(&self) -> bool {
         self.transport == Transport::Datagram
+    }
+
+    /// The framer of this definition that is still in use, or else `new`. Clients share persistent
+    /// connections only if their framers are one and the same.
+    pub fn lasting_codec(&mut self, definition: &str, new: &Arc<dyn Codec>) -> Arc<dyn Codec> {
+        let codecs = &mut self.reload_state.codecs;
+        codecs.get(definition).and_then(Weak::upgrade).unwrap_or_else(|| {
+            codecs.insert(definition.into(), Arc::downgrade(new));
+            new.clone()
+        })
     }
 
     pub fn reload_state<T: Default + Send + Sync + 'static>(&mut self) -> Arc<T> {

@@ -7,6 +7,7 @@ mod endpoints;
 mod metrics;
 mod pid_one;
 mod reload;
+mod reload_links;
 mod reload_state;
 mod tap;
 mod tools;
