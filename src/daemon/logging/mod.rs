@@ -19,6 +19,7 @@ use std::time::Duration;
 use std::{env, fmt, panic, thread};
 
 use tracing::{Dispatch, Event, Subscriber};
+use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::fmt::FmtContext;
 use tracing_subscriber::fmt::format::{self, Format, FormatEvent, FormatFields, Json};
 use tracing_subscriber::layer::SubscriberExt;
@@ -53,14 +54,32 @@ fn init(level: &str, json: bool) -> io::Result<Logging> {
     tracing::dispatcher::set_global_default(dispatch).map_err(io::Error::other)?;
     logging.reconfigure(level, json);
     if let Some(forced) = variable("RUST_LOG") {
-        match EnvFilter::try_new(&forced) {
-            Ok(_) => logging.forced_level = Some(forced),
-            Err(error) => tracing::warn!(%error, "RUST_LOG is not a valid filter, and is ignored"),
-        }
+        logging.forced_level = usable_filter(&forced);
         logging.reconfigure(level, json);
     }
     log_panics(logging.clone());
     Ok(logging)
+}
+
+/// The part of `RUST_LOG` that means something here. tracing takes any unknown word for a target,
+/// so a misspelt level would silence the log.
+fn usable_filter(variable: &str) -> Option<String> {
+    let is_known = |directive: &&str| {
+        directive.contains(['=', '[', ':'])
+            || directive.parse::<LevelFilter>().is_ok()
+            || [env!("CARGO_PKG_NAME"), "access", "traffic", "log"].contains(directive)
+    };
+    let directives = variable.split(',').map(str::trim).filter(|directive| !directive.is_empty());
+    let (known, unknown): (Vec<_>, Vec<_>) = directives.partition(is_known);
+    for word in unknown {
+        tracing::warn!("`{word}` in RUST_LOG is neither a level nor a target, and is ignored");
+    }
+    let filter = known.join(",");
+    if let Err(error) = EnvFilter::try_new(&filter) {
+        tracing::warn!(%error, "RUST_LOG is not a valid filter, and is ignored");
+        return None;
+    }
+    (!known.is_empty()).then_some(filter)
 }
 
 #[derive(Clone)]
@@ -101,7 +120,8 @@ impl Logging {
         self.json.store(json, Relaxed);
         let level = moved_targets::translate(self.forced_level.as_deref().unwrap_or(level));
         // A listener asks for its access log itself, so only a filter that names it silences it.
-        match EnvFilter::try_new(format!("access=info,{level}")) {
+        // Errors show too, unless the filter has a level for all targets, which overrides this one.
+        match EnvFilter::try_new(format!("error,access=info,{level}")) {
             // This fails only once the subscriber is gone.
             Ok(filter) => drop(self.filter.reload(filter)),
             Err(error) => tracing::warn!(%error, "the log level is not valid, and is ignored"),

@@ -31,9 +31,11 @@ const MOVED: &[(&str, &str)] = &[
 pub fn translate(filter: &str) -> String {
     let mut added = Vec::new();
     for directive in filter.split(',').map(str::trim) {
-        let (target, rest) = directive.split_at(directive.find(['=', '[']).unwrap_or(directive.len()));
+        let (target, rest) =
+            directive.split_at(directive.find(['=', '[']).unwrap_or(directive.len()));
         let Some(path) = target.strip_prefix("pipewright::") else { continue };
-        let moved = MOVED.iter().filter(|(old, new)| old.starts_with(path) && !new.starts_with(path));
+        let moved =
+            MOVED.iter().filter(|(old, new)| old.starts_with(path) && !new.starts_with(path));
         added.extend(moved.map(|(_, new)| (path.len(), format!("pipewright::{new}{rest},"))));
     }
     // Of two directives for one target the later wins, so the more specific must come later.
@@ -50,7 +52,8 @@ mod tests {
     #[test]
     fn every_present_module_exists_and_logs() {
         for (_, new) in MOVED {
-            let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(new.replace("::", "/"));
+            let file =
+                Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(new.replace("::", "/"));
             let source = std::fs::read_to_string(file.with_extension("rs")).unwrap_or_default();
             assert!(source.contains("tracing::"), "{new}");
         }

@@ -2,6 +2,7 @@
 
 mod blocked_log;
 mod capacity;
+mod log_filter;
 mod shutdown;
 mod socket_options;
 mod start;
