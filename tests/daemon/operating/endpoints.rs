@@ -64,3 +64,16 @@ fn slow_clients_lock_nobody_out_and_are_closed() {
     assert!(slow.iter().all(|client| client.drain().0.is_empty()));
     wait_until("the descriptors to return", || daemon.descriptors() <= baseline);
 }
+
+#[test]
+fn a_request_may_name_the_whole_url() {
+    let (_daemon, _, metrics) = start();
+    for (target, status) in [
+        ("http://HOST/metrics", 200),
+        ("HTTP://HOST/healthz?from=/probe", 200),
+        ("http://HOST?/metrics", 404),
+        ("/other/http://HOST/metrics", 404),
+    ] {
+        assert_eq!(http_get(&metrics, &target.replace("HOST", &metrics)).0, status, "{target}");
+    }
+}

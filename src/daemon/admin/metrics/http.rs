@@ -69,8 +69,7 @@ fn read_request(client: &mut Client) -> io::Result<Result<Request, Response>> {
         match request.parse(&buffer[..filled]) {
             Ok(httparse::Status::Partial) => {}
             Ok(httparse::Status::Complete(_)) => {
-                let target = request.path.unwrap_or_default();
-                let path = target.split_once('?').map_or(target, |(path, _query)| path).into();
+                let path = path_of(request.path.unwrap_or_default()).into();
                 return Ok(Ok(Request { method: request.method.unwrap_or_default().into(), path }));
             }
             Err(httparse::Error::TooManyHeaders) => break,
@@ -79,6 +78,17 @@ fn read_request(client: &mut Client) -> io::Result<Result<Request, Response>> {
     }
     let limits = format!("the limits are {MAX_REQUEST} bytes and {MAX_HEADERS} headers");
     Ok(Err(Response::text("431 Request Header Fields Too Large", &limits)))
+}
+
+/// A target may be a whole URL, which HTTP/1.1 requires every server to accept.
+fn path_of(target: &str) -> &str {
+    let target = target.split_once('?').map_or(target, |(before, _query)| before);
+    match target.split_once("://") {
+        Some((scheme, rest)) if matches!(&*scheme.to_ascii_lowercase(), "http" | "https") => {
+            rest.find('/').map_or("/", |start| &rest[start..])
+        }
+        _ => target,
+    }
 }
 
 fn respond(request: &Request, daemon: &dyn Operations) -> Response {
