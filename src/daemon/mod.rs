@@ -7,6 +7,7 @@ mod loops;
 mod memory_limit;
 mod pipe;
 mod pools;
+mod requests;
 mod services;
 mod shutdown;
 mod signals;

@@ -1,34 +1,36 @@
 //! Turns signals into requests. As PID 1, a process gets only the signals that it handles.
 
 use std::io;
-use std::sync::mpsc::SyncSender;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
+use signal_hook::low_level::signal_name;
 
-use super::admin::inspector::Request;
+use super::requests::Requests;
 
 /// After a second signal, the main thread has this long to count and log what is left.
 const EXIT_DELAY: Duration = Duration::from_millis(500);
 
-pub fn forward_to(requests: SyncSender<Request>) -> io::Result<()> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+pub fn forward_to(requests: Arc<Requests>) -> io::Result<()> {
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
     thread::Builder::new().name("signals".into()).spawn(move || {
         let mut is_stopping = false;
         for signal in signals.forever() {
-            // A full queue already holds a reload, which will read the same file, so this one may
-            // be dropped.
-            if signal == SIGHUP {
-                let _ = requests.try_send(Request::Reload { text: None, reply: None });
-            } else if !std::mem::replace(&mut is_stopping, true) {
-                let requests = requests.clone();
-                thread::spawn(move || requests.send(Request::Stop).is_ok());
-            } else {
-                let _ = requests.try_send(Request::Stop);
-                thread::sleep(EXIT_DELAY);
-                std::process::exit(0);
+            match signal {
+                // This fails only once the daemon is stopping.
+                SIGHUP => drop(requests.reload(None, None)),
+                // Log rotation scripts send these, and by default they end a process.
+                SIGUSR1 | SIGUSR2 => tracing::info!(signal = signal_name(signal), "signal ignored"),
+                _ => {
+                    requests.stop();
+                    if std::mem::replace(&mut is_stopping, true) {
+                        thread::sleep(EXIT_DELAY);
+                        std::process::exit(0);
+                    }
+                }
             }
         }
     })?;

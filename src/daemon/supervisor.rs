@@ -3,27 +3,27 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
 use std::thread;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::admin::endpoints::{self, Endpoints};
-use super::admin::inspector::{Inspector, ReloadOutcome, Request};
+use super::admin::inspector::Inspector;
 use super::admin::operations::{Operations, ReloadError};
 use super::admin::status::ListenerEntry;
 use super::logging::{self, Logging};
 use super::loops::Loops;
+use super::requests::{ReloadOutcome, Request, Requests};
 use super::services::Services;
 use super::sockets::Sockets;
 use super::sockets::systemd::{self, Systemd};
+use super::sockets::wanted::Wanted;
 use super::watch::Watcher;
 use super::{shutdown, signals};
 use crate::config::{LogFormat, Plan, RuntimeOptions, Source};
 use crate::engine::release_free_memory;
 
-const WAITING_REQUESTS: usize = 64;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Supervisor {
@@ -32,6 +32,7 @@ struct Supervisor {
     runtime: RuntimeOptions,
     services: Services,
     endpoints: Endpoints,
+    admin_sockets: Vec<Wanted>,
     inspector: Arc<Inspector>,
     logging: Logging,
     systemd: Arc<Systemd>,
@@ -41,23 +42,23 @@ struct Supervisor {
 /// Runs the daemon until it is told to stop. An error says why it could not start.
 pub fn run(source: &Source, plan: &Plan, watch: bool) -> Result<(), String> {
     logging::with_logging(&plan.log, |logging| {
-        let (requests, inbox) = sync_channel(WAITING_REQUESTS);
+        let requests = Arc::<Requests>::default();
         let mut supervisor = Supervisor::new(source, plan, logging, requests.clone())
             .map_err(|error| format!("cannot start: {error}"))?;
         if let Some(failure) = supervisor.apply(plan)?.into_iter().next() {
             return Err(failure);
         }
         if let Some(path) = source.path().filter(|_| watch) {
-            let reload =
-                move |text| drop(requests.send(Request::Reload { text: Some(text), reply: None }));
+            let requests = requests.clone();
+            let reload = move |text| drop(requests.reload(Some(text), None));
             let watcher = Watcher::start(path.into(), plan.text.clone(), reload);
             supervisor.watcher =
                 Some(watcher.map_err(|error| format!("cannot watch {source}: {error}"))?);
         }
         tracing::info!("ready");
         supervisor.systemd.ready("Running");
-        supervisor.serve(&inbox);
-        supervisor.stop(&inbox);
+        supervisor.serve(&requests);
+        supervisor.stop(&requests);
         Ok(())
     })
 }
@@ -75,7 +76,7 @@ impl Supervisor {
         source: &Source,
         plan: &Plan,
         logging: &Logging,
-        requests: SyncSender<Request>,
+        requests: Arc<Requests>,
     ) -> io::Result<Self> {
         let (runtime, inherited) = (&plan.runtime, systemd::inherited_sockets());
         signals::forward_to(requests.clone())?;
@@ -97,6 +98,7 @@ impl Supervisor {
             runtime,
             services,
             endpoints: Endpoints::default(),
+            admin_sockets: Vec::new(),
             inspector,
             logging,
             systemd,
@@ -111,8 +113,8 @@ impl Supervisor {
         self.logging.reconfigure(&plan.log.level, plan.log.format == LogFormat::Json);
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         self.inspector.inventory.store(Arc::new(applied.inventory));
-        let operations: Arc<dyn Operations> = self.inspector.clone();
-        applied.notes.extend(self.endpoints.serve(&admin, &self.services.sockets, &operations));
+        self.admin_sockets = admin;
+        applied.notes.extend(self.serve_endpoints());
 
         let RuntimeOptions { boss_threads, worker_threads, .. } = self.runtime;
         let threads = [
@@ -127,16 +129,24 @@ impl Supervisor {
         Ok(applied.notes)
     }
 
-    fn serve(&mut self, inbox: &Receiver<Request>) {
+    fn serve_endpoints(&mut self) -> Vec<String> {
+        let operations: Arc<dyn Operations> = self.inspector.clone();
+        self.endpoints.serve(&self.admin_sockets, &self.services.sockets, &operations)
+    }
+
+    fn serve(&mut self, requests: &Requests) {
         loop {
-            match inbox.recv_timeout(MAINTENANCE_INTERVAL) {
-                Ok(Request::Reload { text, reply }) => {
-                    let outcome = self.reload(text);
-                    // The send fails if the requester has stopped waiting.
-                    let _ = reply.map(|reply| reply.try_send(outcome));
+            match requests.next(MAINTENANCE_INTERVAL) {
+                Some(Request::Reload(mut reload)) => {
+                    let outcome = self.reload(reload.text.take());
+                    reload.answer(&outcome);
                 }
-                Err(RecvTimeoutError::Timeout) => self.collect_kernel_drops(),
-                Ok(Request::Stop) | Err(RecvTimeoutError::Disconnected) => return,
+                Some(Request::Stop) => return,
+                None => {
+                    self.collect_kernel_drops();
+                    let failures = self.serve_endpoints();
+                    failures.iter().for_each(|failure| tracing::warn!("{failure}"));
+                }
             }
             release_free_memory();
         }
@@ -178,12 +188,12 @@ impl Supervisor {
         outcome
     }
 
-    fn stop(mut self, inbox: &Receiver<Request>) {
+    fn stop(mut self, requests: &Requests) {
         self.inspector.is_stopping.store(true, Relaxed);
         self.systemd.stopping("Letting connections finish");
         self.collect_kernel_drops();
         tracing::info!(timeout = %self.runtime.shutdown_timeout, "stopping");
-        let keep_waiting = |pause| !matches!(inbox.recv_timeout(pause), Ok(Request::Stop));
+        let keep_waiting = |pause| !matches!(requests.next(pause), Some(Request::Stop));
         shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, keep_waiting);
         self.services.sockets.close_for_shutdown(|_| true);
         tracing::info!("stopped");

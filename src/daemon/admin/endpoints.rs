@@ -47,8 +47,8 @@ impl Endpoints {
                         }
                         _ => control::serve(socket.try_clone()?.into(), operations.clone()),
                     });
-                tracing::info!(address = %listening.shown, "serving {owner}");
-                servers.collect::<io::Result<_>>()
+                let servers = servers.collect::<io::Result<_>>();
+                servers.inspect(|_| tracing::info!(address = %listening.shown, "serving {owner}"))
             };
             match before.remove(&place).map_or_else(start, Ok) {
                 Ok(servers) => drop(self.0.insert(place, servers)),

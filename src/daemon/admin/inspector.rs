@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -12,6 +12,7 @@ use super::report::{Connection, LoopStatus, Status};
 use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
 use crate::daemon::loops::{LOOP_TIMEOUT, Loops};
+use crate::daemon::requests::{ReloadOutcome, Requests};
 use crate::engine::{CloseMode, Role};
 use crate::stats::CloseReason;
 use crate::values::unknown_name;
@@ -20,18 +21,6 @@ use crate::values::unknown_name;
 const RELOAD_TIMEOUT: Duration = Duration::from_secs(60);
 /// Shorter than the timeouts of health probes, so that they get an answer with a reason.
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
-
-pub type ReloadOutcome = Result<Vec<String>, ReloadError>;
-
-/// What the main thread is asked to do.
-pub enum Request {
-    /// Reloads from the given text, or else from the file.
-    Reload {
-        text: Option<String>,
-        reply: Option<SyncSender<ReloadOutcome>>,
-    },
-    Stop,
-}
 
 pub struct Inspector {
     pub loops: Loops,
@@ -42,7 +31,7 @@ pub struct Inspector {
     config: String,
     started: Instant,
     logging: Logging,
-    requests: SyncSender<Request>,
+    requests: Arc<Requests>,
 }
 
 impl Inspector {
@@ -50,7 +39,7 @@ impl Inspector {
         loops: Loops,
         config: String,
         logging: Logging,
-        requests: SyncSender<Request>,
+        requests: Arc<Requests>,
     ) -> Arc<Self> {
         let (inventory, is_stopping, reloads_ok, reloads_failed) = Default::default();
         let started = Instant::now();
@@ -125,12 +114,7 @@ impl Operations for Inspector {
     fn reload(&self) -> ReloadOutcome {
         let failed = |why: &str| Err(ReloadError::Failed(why.into()));
         let (reply, outcome) = sync_channel(1);
-        if self.is_stopping.load(Relaxed) {
-            return failed("the daemon is stopping");
-        }
-        if self.requests.try_send(Request::Reload { text: None, reply: Some(reply) }).is_err() {
-            return failed("too many reloads are waiting");
-        }
+        self.requests.reload(None, Some(reply))?;
         outcome
             .recv_timeout(RELOAD_TIMEOUT)
             .unwrap_or_else(|_| failed("the daemon did not finish the reload; see its log"))

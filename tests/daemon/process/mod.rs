@@ -4,6 +4,7 @@ mod blocked_log;
 mod capacity;
 mod log_filter;
 mod shutdown;
+mod signals;
 mod socket_options;
 mod start;
 

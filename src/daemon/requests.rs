@@ -1,0 +1,135 @@
+//! What the main thread is asked to do. Reloads that wait merge into one, and a stop goes first.
+
+use std::sync::mpsc::SyncSender;
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::admin::operations::ReloadError;
+
+const MAX_WAITING_REPLIES: usize = 64;
+
+pub type ReloadOutcome = Result<Vec<String>, ReloadError>;
+
+pub enum Request {
+    Reload(Reload),
+    Stop,
+}
+
+pub struct Reload {
+    /// `None` reads the file.
+    pub text: Option<String>,
+    replies: Vec<SyncSender<ReloadOutcome>>,
+}
+
+impl Reload {
+    pub fn answer(self, outcome: &ReloadOutcome) {
+        // A send fails if the requester has stopped waiting.
+        self.replies.iter().for_each(|reply| drop(reply.try_send(outcome.clone())));
+    }
+}
+
+#[derive(Default)]
+pub struct Requests {
+    waiting: Mutex<Waiting>,
+    arrived: Condvar,
+}
+
+#[derive(Default)]
+struct Waiting {
+    reload: Option<Reload>,
+    stops: usize,
+    is_stopping: bool,
+}
+
+fn stopping() -> ReloadError {
+    ReloadError::Failed("the daemon is stopping".into())
+}
+
+impl Requests {
+    /// Asks for a reload from `text`, or else from the file.
+    pub fn reload(
+        &self,
+        text: Option<String>,
+        reply: Option<SyncSender<ReloadOutcome>>,
+    ) -> Result<(), ReloadError> {
+        let mut waiting = self.lock();
+        if waiting.is_stopping {
+            return Err(stopping());
+        }
+        match &mut waiting.reload {
+            Some(earlier) if reply.is_some() && earlier.replies.len() >= MAX_WAITING_REPLIES => {
+                return Err(ReloadError::Failed("too many reloads are waiting".into()));
+            }
+            Some(earlier) => {
+                // The file wins, because it is at least as new as any text that was read from it.
+                earlier.text = earlier.text.take().and(text);
+                earlier.replies.extend(reply);
+            }
+            None => waiting.reload = Some(Reload { text, replies: Vec::from_iter(reply) }),
+        }
+        self.arrived.notify_one();
+        Ok(())
+    }
+
+    /// Also refuses the reloads that wait, and all later ones.
+    pub fn stop(&self) {
+        let mut waiting = self.lock();
+        waiting.stops += 1;
+        waiting.is_stopping = true;
+        if let Some(reload) = waiting.reload.take() {
+            reload.answer(&Err(stopping()));
+        }
+        self.arrived.notify_one();
+    }
+
+    /// `None` if nothing is asked within `timeout`.
+    pub fn next(&self, timeout: Duration) -> Option<Request> {
+        let is_empty = |waiting: &mut Waiting| waiting.stops == 0 && waiting.reload.is_none();
+        let woken = self.arrived.wait_timeout_while(self.lock(), timeout, is_empty);
+        let (mut waiting, _) = woken.unwrap_or_else(PoisonError::into_inner);
+        if waiting.stops > 0 {
+            waiting.stops -= 1;
+            return Some(Request::Stop);
+        }
+        waiting.reload.take().map(Request::Reload)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Waiting> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc::sync_channel;
+
+    use super::*;
+
+    #[test]
+    fn merged_reloads_take_the_newest_text_and_answer_everyone() {
+        for (texts, expected) in [
+            ([Some("a"), Some("b")], Some("b")),
+            ([Some("a"), None], None),
+            ([None, Some("b")], None),
+        ] {
+            let (requests, (reply, outcomes)) = (Requests::default(), sync_channel(2));
+            for text in texts {
+                requests.reload(text.map(Into::into), Some(reply.clone())).unwrap();
+            }
+            let Some(Request::Reload(reload)) = requests.next(Duration::ZERO) else { panic!() };
+            assert_eq!(reload.text.as_deref(), expected);
+            reload.answer(&Ok(Vec::new()));
+            assert_eq!(outcomes.try_iter().count(), 2);
+            assert!(requests.next(Duration::ZERO).is_none());
+        }
+    }
+
+    #[test]
+    fn a_stop_answers_the_reloads_that_wait() {
+        let (requests, (reply, outcome)) = (Requests::default(), sync_channel(1));
+        requests.reload(None, Some(reply)).unwrap();
+        requests.stop();
+        assert_eq!(outcome.try_recv(), Ok(Err(stopping())));
+        assert_eq!(requests.reload(None, None), Err(stopping()));
+    }
+}
