@@ -15,6 +15,7 @@ use super::event_loop::EventLoop;
 use super::group::{EventLoopGroup, LoopHandle};
 use super::pipeline::{Initializer, Pipeline};
 use super::server_channel::ServerChannel;
+use super::transport::sessions::Tables;
 use super::transport::{
     self, Acceptor, LocalPort, ReservedFd, ResetFlag, Session, SessionTable, Transport,
 };
@@ -83,6 +84,8 @@ pub struct ServerBootstrap {
     pub(super) child_profile: Arc<Profile>,
     pub(super) max_children: usize,
     pub(super) evicts_sessions: bool,
+    /// The UDP sockets that were bound with a clone of this, and so share its cap.
+    pub(super) tables: Arc<Tables>,
     pub(super) unix_options: StreamOptions,
     pub(super) parent: Initializer,
     pub(super) child: Initializer,
@@ -98,6 +101,7 @@ impl ServerBootstrap {
             child_profile,
             max_children: usize::MAX,
             evicts_sessions: false,
+            tables: Arc::default(),
             unix_options,
             parent: Arc::new(|_| ()),
             child,

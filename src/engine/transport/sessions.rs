@@ -4,13 +4,16 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::Socket;
 
+use super::Transport;
+pub(in crate::engine) use super::eviction::Tables;
+use super::eviction::{self, Share};
 use super::sys::Route;
-use super::{Transport, eviction};
 use crate::engine::channel::addresses::{Addresses, canonical};
 use crate::engine::channel::group::Membership;
 use crate::engine::channel::state::CloseMode;
@@ -33,6 +36,8 @@ pub(in crate::engine) struct SessionTable {
     /// Candidates for eviction, the least recently used last. They are ranked in bulk, so that
     /// receiving a datagram updates no order.
     pub(super) least_recent: Vec<(Instant, ChannelId)>,
+    /// Made with the first session.
+    pub(super) share: Option<Arc<Share>>,
 }
 
 pub(in crate::engine) struct Session {
@@ -53,7 +58,12 @@ impl SessionTable {
                 setsockopt(&*socket, sockopt::Ipv6RecvPacketInfo, &true)?;
             }
         }
-        Ok(Self { socket, bootstrap, address, sessions: HashMap::new(), least_recent: Vec::new() })
+        let (sessions, least_recent, share) = Default::default();
+        Ok(Self { socket, bootstrap, address, sessions, least_recent, share })
+    }
+
+    fn publish_size(&self) {
+        self.share.iter().for_each(|share| share.sessions.store(self.sessions.len(), Relaxed));
     }
 }
 
@@ -77,15 +87,21 @@ pub(super) fn find_or_open(
     if let Some(session) = known.filter(|&session| is_live(channels, session)) {
         return Some(session);
     }
+    if table(channels, id)?.share.is_none() {
+        let handle = event_loop.handle().clone();
+        let listener = table(&mut event_loop.channels, id)?;
+        listener.share = Some(listener.bootstrap.tables.join(handle, id));
+    }
+    let channels = &mut event_loop.channels;
     let listener = table(channels, id)?;
     listener.sessions.remove(&route);
     let profile = listener.bootstrap.child_profile.clone();
     let addresses = Addresses { peer: Some(canonical(route.peer)), local: None };
     let bound = listener.address;
     let room = Membership::within(&profile, listener.bootstrap.max_children);
-    let evicted = if room.is_none() { eviction::choose(channels, id) } else { None };
-    // The group may exceed its cap here, because the evicted session leaves it in this turn.
-    match room.or_else(|| evicted.map(|_| Membership::new(&profile))) {
+    let eviction = if room.is_none() { eviction::choose(channels, id) } else { None };
+    // The group may exceed its cap here, because the evicted session leaves it only afterwards.
+    match room.or_else(|| eviction.as_ref().map(|_| Membership::new(&profile))) {
         Some(membership) => {
             let local = SocketAddr::new(route.local.unwrap_or(bound.ip()), bound.port());
             let connection = Connection::Session(Box::new(Session { table: id, route, local }));
@@ -103,8 +119,8 @@ pub(super) fn find_or_open(
         profile.group.counters().add(Dropped::Closed, 1);
     }
     // Evict only if the handlers admitted the new client.
-    if let Some(evicted) = evicted.filter(|_| session.is_some_and(|id| is_live(channels, id))) {
-        event_loop.close(evicted, CloseReason::Finished, CloseMode::Graceful);
+    if let Some(eviction) = eviction.filter(|_| session.is_some_and(|id| is_live(channels, id))) {
+        eviction.carry_out(event_loop);
     }
     session
 }
@@ -119,6 +135,7 @@ pub(super) fn insert(channels: &mut Channels, core: &mut LoopCore, id: ChannelId
     let (listener, route) = (session.table, session.route);
     if let Some(table) = table(channels, listener) {
         table.sessions.insert(route, id);
+        table.publish_size();
     }
     deadline::ensure(&mut channels[id], core);
 }
@@ -126,7 +143,8 @@ pub(super) fn insert(channels: &mut Channels, core: &mut LoopCore, id: ChannelId
 pub(super) fn remove(channels: &mut Channels, id: ChannelId) {
     let Transport::Session(session) = &channels[id].transport else { return };
     let (listener, route) = (session.table, session.route);
-    let Some(SessionTable { sessions, .. }) = table(channels, listener) else { return };
+    let Some(table) = table(channels, listener) else { return };
+    let sessions = &mut table.sessions;
     // The client may have a newer session by now.
     if sessions.get(&route) == Some(&id) {
         sessions.remove(&route);
@@ -134,12 +152,15 @@ pub(super) fn remove(channels: &mut Channels, id: ChannelId) {
     if sessions.capacity() > 8 * sessions.len() + 64 {
         sessions.shrink_to(2 * sessions.len());
     }
+    table.publish_size();
 }
 
 /// Makes each client's next datagram open a new session. The old ones pass on replies for a while.
 pub(in crate::engine) fn renew(channels: &mut Channels, core: &mut LoopCore, id: ChannelId) {
     let Some(table) = table(channels, id) else { return };
     let replaced = std::mem::take(&mut table.sessions);
+    table.publish_size();
+    table.share = None;
     // Without room for both, close the old sessions at once, or they would block their replacements.
     let has_room =
         table.bootstrap.child_profile.group.size() + replaced.len() <= table.bootstrap.max_children;
