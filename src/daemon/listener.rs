@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::admin::status::ListenerState;
+use super::descriptors::Allowance;
 use super::pools::Pools;
 use crate::config::ListenerPlan;
 use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, StreamOptions};
@@ -21,9 +22,14 @@ const DEFAULT_SESSIONS: usize = 65_536;
 pub struct ListenerContext<'a> {
     pub workers: &'a EventLoopGroup,
     pub pools: &'a Pools,
-    /// The number of connections that the descriptor limit allows.
-    pub max_connections: usize,
     pub is_dry_run: bool,
+}
+
+/// How many clients one of a listener's addresses admits. It can change with the rest of the config.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Capacity {
+    pub max_children: usize,
+    pub child_descriptors: usize,
 }
 
 pub struct Listener {
@@ -69,6 +75,17 @@ impl Listener {
         self.bootstraps.clear();
     }
 
+    pub fn capacity(&self, address: &Address, allowance: Allowance) -> Capacity {
+        let Allowance { connections, for_servers } = allowance;
+        let default =
+            if address.is_datagram() { connections.min(DEFAULT_SESSIONS) } else { connections };
+        Capacity {
+            max_children: self.plan.max_connections.map_or(default, |max| max as usize),
+            // A client from outside always leaves one free, which a persistent connection may need.
+            child_descriptors: for_servers.max(usize::from(!address.is_local())),
+        }
+    }
+
     pub fn bootstrap(
         &mut self,
         address: &Address,
@@ -90,15 +107,9 @@ impl Listener {
 
     fn prepare(&mut self, transport: Transport, context: &ListenerContext<'_>) -> ServerBootstrap {
         let (plan, state) = (&self.plan, &self.state);
-        let (group, timeout, default_max) = match transport {
-            Transport::Datagram => (
-                &state.sessions,
-                plan.session_timeout,
-                context.max_connections.min(DEFAULT_SESSIONS),
-            ),
-            Transport::Stream | Transport::Local => {
-                (&state.streams, plan.half_close_timeout, context.max_connections)
-            }
+        let (group, timeout) = match transport {
+            Transport::Datagram => (&state.sessions, plan.session_timeout),
+            Transport::Stream | Transport::Local => (&state.streams, plan.half_close_timeout),
         };
         let (tap, pools) = (state.tap.clone(), |target: &Target| context.pools.get(target));
         let mut build = BuildContext::new(transport, &mut self.reload_state);
@@ -118,6 +129,5 @@ impl Listener {
         .parent(parent)
         .evicts_sessions(is_one_way(&plan.pipeline))
         .child_options(StreamOptions::from(&plan.socket))
-        .max_children(plan.max_connections.map_or(default_max, |max| max as usize))
     }
 }

@@ -1,6 +1,7 @@
 //! The running daemon, and the ways that an operator reaches it.
 
 pub mod admin;
+mod descriptors;
 mod listener;
 pub mod logging;
 mod loops;

@@ -8,16 +8,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::channel;
 
-use nix::sys::resource::{Resource, getrlimit};
-
 use super::admin::status::{Inventory, KernelDrops, ListenerEntry};
-use super::listener::{Listener, ListenerContext};
+use super::descriptors::{self, Allowance, Threads};
+use super::listener::{Capacity, Listener, ListenerContext};
 use super::loops::{LOOP_TIMEOUT, Loops};
 use super::pools::Pools;
 use super::sockets::Sockets;
 use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
 use crate::config::{ListenerPlan, Plan};
-use crate::engine::{Bound, EventLoopGroup, ServerChannel};
+use crate::engine::{Bound, EventLoopGroup, ServerBootstrap, ServerChannel};
 use crate::stats::CloseReason;
 use crate::upstream::{Network, Pool, send};
 use crate::values::Address;
@@ -28,7 +27,11 @@ pub const STDIO_PORT: &str = "";
 /// A listening socket's channels.
 struct Serving {
     listener: String,
+    bootstrap: ServerBootstrap,
+    capacity: Capacity,
     channels: Vec<ServerChannel>,
+    /// Sockets that have no channel yet, because they are new or because opening one failed.
+    unserved: Vec<Bound>,
     drops: Vec<Arc<KernelDrops>>,
 }
 
@@ -73,6 +76,9 @@ impl Services {
                 &listener.socket,
             )?);
         }
+        let sending = if self.is_dry_run { 0 } else { self.loops.workers.loops().len() };
+        let threads = Threads { loops: self.loops.all.loops().len(), sending };
+        let allowances = descriptors::divide(plan, &wanted, &threads)?;
         let staged = self.sockets.stage(&wanted)?;
 
         let mut notes = self.sockets.commit(staged, &wanted);
@@ -83,7 +89,10 @@ impl Services {
         let stale = self.pools_into_changed_listeners(plan, &changed_pools);
         changed_pools.extend(stale.iter().map(|pool| pool.name.clone()));
         let changed = self.update_listeners(plan, &changed_pools);
-        notes.extend(self.serve(&wanted, &changed));
+        self.update_channels(&wanted, &changed, &allowances);
+        notes.extend(self.listen_on(wanted.iter().map(|wanted| &wanted.key)));
+        // Wait for every loop, so that the reload is in effect when it returns.
+        self.loops.ask(|_| ());
         stale.iter().for_each(Pool::renew_connections);
         let kept: HashSet<_> = wanted.iter().map(|wanted| &wanted.key).collect();
         let listening: HashSet<_> = wanted
@@ -157,73 +166,99 @@ impl Services {
         changed
     }
 
-    /// Starts the new listening channels, and gives the kept ones their new pipelines.
-    fn serve(&mut self, wanted: &[Wanted], changed: &HashSet<String>) -> Vec<String> {
-        let max_connections = allowed_connections(self.loops.all.loops().len(), wanted.len());
+    /// Gives the kept listening channels their new pipelines, and notes the sockets that are new.
+    fn update_channels(
+        &mut self,
+        wanted: &[Wanted],
+        changed: &HashSet<String>,
+        allowances: &HashMap<String, Allowance>,
+    ) {
         let context = ListenerContext {
             workers: &self.loops.workers,
             pools: &self.pools,
-            max_connections,
             is_dry_run: self.is_dry_run,
         };
-        let mut binds = Vec::new();
         for Wanted { key, owner, .. } in wanted {
             let Owner::Listener(name) = owner else { continue };
-            let (Some(listener), Some(listening)) =
-                (self.listeners.get_mut(name), self.sockets.get(key))
+            let (Some(listener), Some(listening), Some(&allowance)) =
+                (self.listeners.get_mut(name), self.sockets.get(key), allowances.get(name))
             else {
                 continue;
             };
+            let capacity = listener.capacity(&key.address, allowance);
+            let Capacity { max_children, child_descriptors } = capacity;
             let bootstrap = listener.bootstrap(&key.address, &context);
+            let bootstrap =
+                bootstrap.max_children(max_children).child_descriptors(child_descriptors);
             if let Some(serving) = self.serving.get_mut(key) {
-                if changed.contains(name) || serving.listener != *name {
-                    serving
-                        .channels
-                        .iter()
-                        .for_each(|channel| channel.reconfigure(bootstrap.clone()));
+                for channel in &serving.channels {
+                    if changed.contains(name) || serving.listener != *name {
+                        channel.reconfigure(bootstrap.clone());
+                    } else if serving.capacity != capacity {
+                        channel.set_capacity(max_children, child_descriptors);
+                    }
                 }
                 serving.listener.clone_from(name);
+                (serving.bootstrap, serving.capacity) = (bootstrap, capacity);
                 continue;
-            }
-            for bound in &listening.bound {
-                // A UDP socket goes on a worker, because its sessions run on its loop.
-                let handle = if key.address.is_datagram() {
-                    self.network.workers.next()
-                } else {
-                    self.loops.boss.next()
-                };
-                binds.push((key, &listening.shown, bootstrap.bind(handle, bound.clone())));
             }
             let udp = listening
                 .bound
                 .iter()
                 .filter_map(Bound::socket)
                 .filter(|_| key.address.is_datagram());
-            let drops = udp.map(|socket| KernelDrops::new(socket.clone())).collect();
-            self.serving.insert(
-                key.clone(),
-                Serving { listener: name.clone(), channels: Vec::new(), drops },
-            );
+            let serving = Serving {
+                listener: name.clone(),
+                bootstrap,
+                capacity,
+                channels: Vec::new(),
+                unserved: listening.bound.clone(),
+                drops: udp.map(|socket| KernelDrops::new(socket.clone())).collect(),
+            };
+            self.serving.insert(key.clone(), serving);
         }
-        let mut notes = Vec::new();
-        for (key, address, pending) in binds {
-            let Some(Serving { listener, channels, .. }) = self.serving.get_mut(key) else {
+    }
+
+    /// Tries again to serve the sockets for which that has failed. Returns what went wrong.
+    pub fn listen_again(&mut self) -> Vec<String> {
+        let failed = self.serving.iter().filter(|(_, serving)| !serving.unserved.is_empty());
+        let failed: Vec<_> = failed.map(|(key, _)| key.clone()).collect();
+        self.listen_on(failed.iter())
+    }
+
+    fn listen_on<'a>(&mut self, keys: impl Iterator<Item = &'a SocketKey>) -> Vec<String> {
+        let mut binds = Vec::new();
+        for key in keys {
+            let Some(Serving { bootstrap, unserved, .. }) = self.serving.get_mut(key) else {
                 continue;
             };
-            match pending.wait(LOOP_TIMEOUT).flatten() {
+            // A UDP socket goes on a worker, because its sessions run on its loop.
+            let loops =
+                if key.address.is_datagram() { &self.network.workers } else { &self.loops.boss };
+            let bind = |bound: Bound| (key, bootstrap.bind(loops.next(), bound.clone()), bound);
+            binds.extend(unserved.drain(..).map(bind));
+        }
+        let mut notes = Vec::new();
+        for (key, binding, bound) in binds {
+            let (Some(serving), Some(listening)) =
+                (self.serving.get_mut(key), self.sockets.get(key))
+            else {
+                continue;
+            };
+            let (listener, address) = (&serving.listener, &listening.shown);
+            match binding.wait(LOOP_TIMEOUT).flatten() {
                 Ok(channel) => {
                     if !matches!(&key.address, Address::Local(name) if name == STDIO_PORT) {
                         tracing::info!(%listener, %address, "listening");
                     }
-                    channels.push(channel);
+                    serving.channels.push(channel);
                 }
                 Err(error) => {
-                    notes.push(format!("listener `{listener}` cannot serve {address}: {error}"))
+                    notes.push(format!("listener `{listener}` cannot serve {address}: {error}"));
+                    serving.unserved.push(bound);
                 }
             }
         }
-        // Wait for every loop, so that the reload is in effect when it returns.
-        self.loops.ask(|_| ());
         notes
     }
 
@@ -278,13 +313,4 @@ impl Services {
             pools: self.pools.all().cloned().collect(),
         }
     }
-}
-
-/// The number of connections that the descriptor limit allows at two descriptors each, after the
-/// daemon's own and a margin for pipes, health checks and the admin endpoints.
-fn allowed_connections(loops: usize, sockets: usize) -> usize {
-    let limit = getrlimit(Resource::RLIMIT_NOFILE)
-        .map_or(1024, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX));
-    let own = 8 + 2 * (loops + sockets) + (limit / 8).min(256);
-    (limit.saturating_sub(own) / 2).max(1)
 }

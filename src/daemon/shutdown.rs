@@ -56,7 +56,9 @@ fn foreground_channels(event_loop: &EventLoop) -> Vec<ChannelId> {
 }
 
 fn is_busy(event_loop: &mut EventLoop) -> bool {
-    event_loop.channels().any(|(_, channel)| !channel.is_background()) || send::is_busy(event_loop)
+    event_loop.channels().any(|(_, channel)| !channel.is_background())
+        || send::is_busy(event_loop)
+        || event_loop.has_waiting_clients()
 }
 
 fn close_remaining(services: &Services) {
@@ -74,7 +76,11 @@ fn close_remaining(services: &Services) {
             channels.len()
         }
     };
-    // Close clients first, so that the frames that they hold are counted with the queues.
+    // These go first, or each would take the place of a client that is closed.
+    services
+        .loops
+        .ask(|event_loop| event_loop.abandon_waiting_clients(CloseReason::ShutdownTimeout));
+    // Close clients before servers, so that the frames that they hold are counted with the queues.
     let connections: usize = services.loops.ask(close(true)).iter().sum();
     services.loops.ask(send::abandon);
     services.loops.ask(close(false));

@@ -144,7 +144,7 @@ impl Supervisor {
                 Some(Request::Stop) => return,
                 None => {
                     self.collect_kernel_drops();
-                    let failures = self.serve_endpoints();
+                    let failures = [self.services.listen_again(), self.serve_endpoints()].concat();
                     failures.iter().for_each(|failure| tracing::warn!("{failure}"));
                 }
             }
@@ -196,6 +196,7 @@ impl Supervisor {
         let keep_waiting = |pause| !matches!(requests.next(pause), Some(Request::Stop));
         shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, keep_waiting);
         self.services.sockets.close_for_shutdown(|_| true);
+        self.services.sockets.warn_of_backlogs();
         tracing::info!("stopped");
     }
 }

@@ -25,7 +25,7 @@ use super::loop_core::{LoopCore, Task};
 use super::pipeline::message::Message;
 use super::pipeline::{Edit, Event, Pipeline, dispatch};
 use super::timers::{Action, Repeat, TimerId};
-use super::transport;
+use super::transport::{self, Acceptor};
 use crate::stats::{CloseReason, Counter};
 
 /// What all loops share. A reload may change the values.
@@ -341,6 +341,16 @@ impl EventLoop {
         if let Some(channel) = self.channels.get_mut(id) {
             channel.close(&mut self.core, reason, mode);
         }
+    }
+
+    /// Whether clients wait inside the process: for a `local:` listener, or for one that has closed.
+    pub fn has_waiting_clients(&self) -> bool {
+        Acceptor::has_waiting_clients(self)
+    }
+
+    /// Closes those clients, and counts and logs them.
+    pub fn abandon_waiting_clients(&mut self, reason: CloseReason) {
+        Acceptor::abandon_backlogs(self, reason);
     }
 
     pub fn close_group(&mut self, group: &Arc<ChannelGroup>, reason: CloseReason, mode: CloseMode) {

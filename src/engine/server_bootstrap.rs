@@ -2,14 +2,17 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use socket2::Socket;
 
 use super::bootstrap::StreamOptions;
 use super::channel::addresses::{Addresses, Peer};
 use super::channel::attributes::Attributes;
 use super::channel::group::{Membership, Profile};
-use super::channel::promise::Pending;
 use super::channel::{Channel, Role};
 use super::event_loop::EventLoop;
 use super::group::{EventLoopGroup, LoopHandle};
@@ -37,6 +40,13 @@ impl Bound {
             Self::Local(_) => None,
         }
     }
+
+    /// Whether a client or a datagram waits in the kernel.
+    pub fn has_backlog(&self) -> bool {
+        self.socket().is_some_and(|socket| {
+            poll(&mut [PollFd::new(socket, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+        })
+    }
 }
 
 /// A client on its way through the listening channel's pipeline.
@@ -51,7 +61,7 @@ pub struct Accepted {
 pub(super) enum Connection {
     Tcp(Socket, ReservedFd),
     Unix(Socket, ReservedFd),
-    Local(Socket, ResetFlag),
+    Local(Socket, ResetFlag, ReservedFd),
     Session(Box<Session>),
 }
 
@@ -78,11 +88,30 @@ impl Accepted {
     }
 }
 
+/// A listening channel that a loop has been asked to open.
+#[must_use]
+pub struct Binding {
+    outcome: Receiver<io::Result<ServerChannel>>,
+    /// Set by the loop as it begins, or by the waiter as it gives up.
+    is_settled: Arc<AtomicBool>,
+}
+
+impl Binding {
+    /// A timeout cancels it, or a late loop would open a channel that nobody can close.
+    pub fn wait(self, timeout: Duration) -> io::Result<io::Result<ServerChannel>> {
+        let receive = || self.outcome.recv_timeout(timeout).ok();
+        let outcome = receive().or_else(|| self.is_settled.swap(true, SeqCst).then(receive)?);
+        outcome
+            .ok_or_else(|| io::Error::new(io::ErrorKind::TimedOut, "an event loop did not answer"))
+    }
+}
+
 #[derive(Clone)]
 pub struct ServerBootstrap {
     pub(super) workers: EventLoopGroup,
     pub(super) child_profile: Arc<Profile>,
     pub(super) max_children: usize,
+    pub(super) child_descriptors: usize,
     pub(super) evicts_sessions: bool,
     /// The UDP sockets that were bound with a clone of this, and so share its cap.
     pub(super) tables: Arc<Tables>,
@@ -100,6 +129,7 @@ impl ServerBootstrap {
             workers,
             child_profile,
             max_children: usize::MAX,
+            child_descriptors: 1,
             evicts_sessions: false,
             tables: Arc::default(),
             unix_options,
@@ -118,6 +148,11 @@ impl ServerBootstrap {
         Self { max_children, ..self }
     }
 
+    /// The descriptors that a stream needs besides its own. It waits until that many are free.
+    pub fn child_descriptors(self, child_descriptors: usize) -> Self {
+        Self { child_descriptors, ..self }
+    }
+
     /// At the cap, makes a new session evict one of the least recently used. Use it only for
     /// sessions that get no replies.
     pub fn evicts_sessions(self, evicts_sessions: bool) -> Self {
@@ -130,9 +165,15 @@ impl ServerBootstrap {
         Self { unix_options, ..self }
     }
 
-    pub fn bind(&self, boss: &LoopHandle, bound: Bound) -> Pending<io::Result<ServerChannel>> {
-        let bootstrap = self.clone();
-        boss.submit(move |event_loop| bootstrap.listen(event_loop, bound))
+    pub fn bind(&self, boss: &LoopHandle, bound: Bound) -> Binding {
+        let (bootstrap, is_settled) = (self.clone(), Arc::<AtomicBool>::default());
+        let (settles, (promise, outcome)) = (is_settled.clone(), sync_channel(1));
+        boss.execute(move |event_loop| {
+            if !settles.swap(true, SeqCst) {
+                let _ = promise.try_send(bootstrap.listen(event_loop, bound));
+            }
+        });
+        Binding { outcome, is_settled }
     }
 
     /// Like [`Self::bind`], from the thread of the loop.

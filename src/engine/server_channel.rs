@@ -10,7 +10,7 @@ use super::event_loop::EventLoop;
 use super::group::LoopHandle;
 use super::pipeline::{Initializer, Pipeline, dispatch};
 use super::server_bootstrap::{Accepted, Connection, ServerBootstrap};
-use super::transport::{self, Stream, Transport, sessions};
+use super::transport::{self, Acceptor, Stream, Transport, sessions};
 use crate::stats::{CloseReason, Stat};
 
 /// Controls a listening channel from any thread. Each method queues a task on the channel's loop,
@@ -37,9 +37,22 @@ impl ServerChannel {
         });
     }
 
-    /// Closes the channel and its datagram sessions, and then calls `on_closed`. Its streams stay open.
-    /// With `drain_backlog`, it first takes the clients and datagrams that wait in the kernel, which
-    /// closing the socket would destroy.
+    /// Changes only the cap and the descriptors of a child, so sessions stay.
+    pub fn set_capacity(&self, max_children: usize, child_descriptors: usize) {
+        let id = self.id;
+        self.event_loop.execute(move |event_loop| {
+            let channel = event_loop.channels.get_mut(id);
+            if let Some(current) = channel.and_then(|channel| channel.transport.bootstrap_mut()) {
+                (current.max_children, current.child_descriptors) =
+                    (max_children, child_descriptors);
+                event_loop.resume(id, Pause::CAPACITY);
+            }
+        });
+    }
+
+    /// Lets go of the socket, closes its datagram sessions, and then calls `on_closed`. Its streams stay
+    /// open. With `drain_backlog`, it first takes the clients and datagrams that wait in the kernel, which
+    /// closing the socket would destroy. Clients past the cap are admitted later.
     pub fn close(
         self,
         reason: CloseReason,
@@ -50,6 +63,9 @@ impl ServerChannel {
         self.event_loop.execute(move |event_loop| {
             if drain_backlog {
                 drain(event_loop, id);
+                if Acceptor::keep_backlog(event_loop, id, reason) {
+                    return on_closed();
+                }
             }
             event_loop.on_closed(id, |_, _| on_closed());
             sessions::close_all(event_loop, id, reason);
@@ -59,15 +75,23 @@ impl ServerChannel {
 }
 
 fn drain(event_loop: &mut EventLoop, id: ChannelId) {
-    /// Enough for a full backlog, and bounded so that a flood cannot keep the channel open.
-    const ROUNDS: usize = 256;
-    for _ in 0..ROUNDS {
+    /// Less than the kernel charges to a receive buffer for the datagrams of one round.
+    const BYTES_A_ROUND: usize = 16 << 10;
+    // Enough for a full buffer, and bounded so that a flood cannot keep the channel open.
+    let socket = event_loop.channel(id).and_then(|channel| channel.transport.socket());
+    let buffer = socket.and_then(|socket| socket.recv_buffer_size().ok()).unwrap_or(0);
+    for _ in 0..(buffer / BYTES_A_ROUND).max(256) {
         let Some(channel) = event_loop.channels.get_mut(id) else { return };
         channel.flags |= Flags::READABLE;
         transport::serve(event_loop, id);
         if event_loop.channel(id).is_none_or(|channel| !channel.wants_input()) {
-            return;
+            break;
         }
+    }
+    if let Some(channel) = event_loop.channel(id).filter(|channel| channel.is_datagram())
+        && channel.flags.contains(Flags::READABLE)
+    {
+        tracing::warn!(listener = %channel.group().name(), "stopped reading while datagrams still wait");
     }
 }
 
@@ -100,8 +124,10 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
     let (transport, reserved_fd) = match client.connection {
         Connection::Tcp(socket, fd) => (Transport::Stream(Stream::Tcp(socket)), fd),
         Connection::Unix(socket, fd) => (Transport::Stream(Stream::Unix(socket)), fd),
-        Connection::Local(socket, reset) => (Transport::Stream(Stream::Local(socket, reset)), None),
-        Connection::Session(session) => (Transport::Session(session), None),
+        Connection::Local(socket, reset, fd) => {
+            (Transport::Stream(Stream::Local(socket, reset)), fd)
+        }
+        Connection::Session(session) => (Transport::Session(session), Vec::new()),
     };
     let mut channel = Channel::new(Role::Client, transport, client.membership, event_loop.now());
     channel.serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);

@@ -83,6 +83,8 @@ pub struct Sockets {
     /// A socket unit's sockets stay here, whether or not a listener has them.
     from_unit: Vec<Arc<Socket>>,
     from_store: Vec<Inherited>,
+    /// Those that shutdown has left to systemd.
+    left: Vec<Listening>,
     last_unstored: Option<Instant>,
     systemd: Arc<Systemd>,
 }
@@ -92,7 +94,8 @@ impl Sockets {
         let (from_store, from_unit): (Vec<_>, Vec<_>) =
             inherited.into_iter().partition(Inherited::is_stored);
         let from_unit = from_unit.into_iter().map(|inherited| Arc::new(inherited.socket)).collect();
-        Self { open: HashMap::new(), from_unit, from_store, last_unstored: None, systemd }
+        let (open, left) = Default::default();
+        Self { open, from_unit, from_store, left, last_unstored: None, systemd }
     }
 
     pub fn get(&self, key: &SocketKey) -> Option<&Listening> {
@@ -261,6 +264,19 @@ impl Sockets {
         for (_, mut listening) in self.open.extract_if(|key, _| is_selected(key)) {
             if listening.outlives_process() {
                 listening.file.take().into_iter().for_each(SocketFile::keep);
+                self.left.push(listening);
+            }
+        }
+    }
+
+    /// Call it last. Whether another process follows cannot be known here.
+    pub fn warn_of_backlogs(&self) {
+        for Listening { bound, shown, .. } in &self.left {
+            if bound.iter().any(Bound::has_backlog) {
+                tracing::warn!(
+                    address = %shown,
+                    "clients wait in a socket that systemd keeps, and are lost unless the service starts again"
+                );
             }
         }
     }

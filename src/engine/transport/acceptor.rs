@@ -1,5 +1,7 @@
 //! Accepting streams.
 
+mod backlog;
+
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -7,19 +9,20 @@ use std::time::{Duration, Instant};
 
 use mio::Registry;
 use nix::sys::resource::{Resource, getrlimit};
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use socket2::Socket;
+use socket2::{SockAddr, Socket};
 
 use super::Transport;
 use crate::engine::channel::ChannelId;
 use crate::engine::channel::addresses::{Addresses, canonical};
 use crate::engine::channel::flow::Pause;
 use crate::engine::channel::group::Membership;
-use crate::engine::channel::state::Flags;
+use crate::engine::channel::state::{CloseMode, Flags};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::server_bootstrap::{Accepted, Bound, Connection, ServerBootstrap};
 use crate::engine::server_channel;
+use crate::stats::CloseReason;
 
+const ACCEPT_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 const ACCEPTS_A_TURN: usize = 64;
 const RETRY: Duration = Duration::from_millis(100);
 const WARN_EVERY: Duration = Duration::from_secs(30);
@@ -31,26 +34,23 @@ const SCARCE_WITHIN: u64 = 1024;
 /// just closed.
 static DESCRIPTORS_ARE_SCARCE: AtomicBool = AtomicBool::new(false);
 
-/// A descriptor reserved for a client's server until its pipeline starts. Without it, clients could
+/// Descriptors reserved for a client's servers until its pipeline starts. Without them, clients could
 /// take every descriptor, and none of them could be forwarded.
-pub(in crate::engine) type ReservedFd = Option<Registry>;
+pub(in crate::engine) type ReservedFd = Vec<Registry>;
 
 pub(in crate::engine) struct Acceptor {
     pub bound: Bound,
     pub bootstrap: ServerBootstrap,
-    scarce_from: u64,
+    /// Set once it takes no new clients. It then closes after the last one that waits.
+    closes_for: Option<CloseReason>,
+    descriptor_limit: u64,
     last_warned: Option<Instant>,
 }
 
 impl Acceptor {
     pub fn new(bound: Bound, bootstrap: ServerBootstrap) -> io::Result<Self> {
-        let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
-        Ok(Self {
-            bound,
-            bootstrap,
-            scarce_from: limit.saturating_sub(SCARCE_WITHIN),
-            last_warned: None,
-        })
+        let (descriptor_limit, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        Ok(Self { bound, bootstrap, closes_for: None, descriptor_limit, last_warned: None })
     }
 
     pub fn socket(&self) -> &Socket {
@@ -63,29 +63,41 @@ impl Acceptor {
     /// Polls the socket. That is cheaper than a failed accept, which first allocates a socket and a
     /// file.
     fn has_clients(&self) -> bool {
-        let mut asked = [PollFd::new(self.socket(), PollFlags::IN)];
-        matches!(self.bound, Bound::Local(_))
-            || poll(&mut asked, Some(&Timespec::default())) != Ok(0)
+        match &self.bound {
+            Bound::Local(port) => port.waiting() > 0,
+            bound => bound.has_backlog(),
+        }
     }
 
     fn accept(&self, registry: &Registry) -> io::Result<(Connection, Addresses)> {
-        if let Bound::Local(port) = &self.bound {
-            let (socket, reset, addresses) = port.accept()?;
-            return Ok((Connection::Local(socket, reset), addresses));
-        }
         let is_scarce = DESCRIPTORS_ARE_SCARCE.load(Relaxed);
-        let reserved_fd = is_scarce.then(|| registry.try_clone()).transpose()?;
-        let (socket, peer) = self.socket().accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
-        if !is_scarce && socket.as_raw_fd() as u64 >= self.scarce_from {
-            DESCRIPTORS_ARE_SCARCE.store(true, Relaxed);
+        let is_empty = || matches!(&self.bound, Bound::Local(port) if port.waiting() == 0);
+        let wanted = if is_scarce && !is_empty() { self.bootstrap.child_descriptors } else { 0 };
+        let reserved = (0..wanted).map(|_| registry.try_clone()).collect::<io::Result<_>>()?;
+        let mut client = if let Bound::Local(port) = &self.bound {
+            port.accept()?
+        } else {
+            let (socket, peer) = self.socket().accept4(ACCEPT_FLAGS)?;
+            if !is_scarce && socket.as_raw_fd() as u64 + SCARCE_WITHIN >= self.descriptor_limit {
+                DESCRIPTORS_ARE_SCARCE.store(true, Relaxed);
+            }
+            self.client(socket, &peer)
+        };
+        if let Connection::Unix(socket, _) = &client.0 {
+            // Unlike TCP sockets, these do not inherit their listener's buffer sizes.
+            self.bootstrap.unix_options.apply_buffers(socket)?;
         }
-        let addresses = Addresses { peer: peer.as_socket().map(canonical), local: None };
-        if let Bound::Tcp(_) = self.bound {
-            return Ok((Connection::Tcp(socket, reserved_fd), addresses));
+        if let Connection::Tcp(_, slot) | Connection::Unix(_, slot) | Connection::Local(.., slot) =
+            &mut client.0
+        {
+            *slot = reserved;
         }
-        // Unlike TCP sockets, these do not inherit their listener's buffer sizes.
-        self.bootstrap.unix_options.apply_buffers(&socket)?;
-        Ok((Connection::Unix(socket, reserved_fd), addresses))
+        Ok(client)
+    }
+
+    fn client(&self, socket: Socket, peer: &SockAddr) -> (Connection, Addresses) {
+        let wrap = if let Bound::Tcp(_) = self.bound { Connection::Tcp } else { Connection::Unix };
+        (wrap(socket, Vec::new()), Addresses { peer: peer.as_socket().map(canonical), local: None })
     }
 }
 
@@ -98,6 +110,9 @@ pub(super) fn accept(event_loop: &mut EventLoop, id: ChannelId) {
             return;
         };
         let Transport::Acceptor(acceptor) = &channel.transport else { return };
+        if let Some(reason) = acceptor.closes_for.filter(|_| !acceptor.has_clients()) {
+            return event_loop.close(id, reason, CloseMode::Graceful);
+        }
         if accepted > 0 && !acceptor.has_clients() {
             return event_loop.channels[id].flags -= Flags::READABLE;
         }

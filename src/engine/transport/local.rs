@@ -1,13 +1,14 @@
 //! Listeners inside the process. A connection is a socket pair, so it behaves like any other stream.
 
+use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use socket2::{Domain, Socket, Type};
 
 use crate::engine::channel::addresses::Addresses;
+use crate::engine::server_bootstrap::Connection;
 
 /// Signals a reset between the two ends of a local connection, because a socket pair cannot send
 /// one.
@@ -25,12 +26,12 @@ impl ResetFlag {
     }
 }
 
-type Waiting = (Socket, ResetFlag, Addresses);
+type Waiting = (Connection, Addresses);
 
 pub struct LocalPort {
-    backlog: SyncSender<Waiting>,
-    /// Only the listening channel's loop takes this lock.
-    waiting: Mutex<Receiver<Waiting>>,
+    backlog: usize,
+    /// It grows as needed, so that an idle port is small. The lock is held for one push or pop.
+    waiting: Mutex<VecDeque<Waiting>>,
     /// A byte written to `wake_sender` makes `wake_receiver` readable, which the listener's loop
     /// polls.
     wake_sender: Socket,
@@ -43,21 +44,33 @@ fn socket_pair() -> io::Result<(Socket, Socket)> {
 
 impl LocalPort {
     pub fn new(backlog: usize) -> io::Result<Arc<Self>> {
-        let (backlog, waiting) = sync_channel(backlog.clamp(1, 4096));
+        let (backlog, waiting) = (backlog.clamp(1, 4096), Mutex::default());
         let (wake_sender, wake_receiver) = socket_pair()?;
-        Ok(Arc::new(Self { backlog, waiting: Mutex::new(waiting), wake_sender, wake_receiver }))
+        Ok(Arc::new(Self { backlog, waiting, wake_sender, wake_receiver }))
     }
 
     /// Returns the client's end, which does not block.
     pub fn connect(&self, addresses: Addresses) -> io::Result<(Socket, ResetFlag)> {
         let ((client, server), flag) = (socket_pair()?, ResetFlag::default());
-        let full = |_| {
-            io::Error::new(io::ErrorKind::ConnectionRefused, "the local listener's backlog is full")
-        };
-        self.backlog.try_send((server, flag.clone(), addresses)).map_err(full)?;
+        let mut waiting = self.lock();
+        if waiting.len() >= self.backlog {
+            let full = "the local listener's backlog is full";
+            return Err(io::Error::new(io::ErrorKind::ConnectionRefused, full));
+        }
+        waiting.push_back((Connection::Local(server, flag.clone(), Vec::new()), addresses));
+        drop(waiting);
         // The send fails only if the socket is full, and then a wake-up is pending already.
         let _ = self.wake_sender.send(&[0]);
         Ok((client, flag))
+    }
+
+    /// Adds a client that was accepted elsewhere, whatever the backlog, and wakes nobody.
+    pub(super) fn hold(&self, client: Waiting) {
+        self.lock().push_back(client);
+    }
+
+    pub(super) fn waiting(&self) -> usize {
+        self.lock().len()
     }
 
     pub(super) fn wake_receiver(&self) -> &Socket {
@@ -68,7 +81,10 @@ impl LocalPort {
         // Drain the wake-ups before checking the backlog, so that a later connection wakes the loop
         // again.
         let _ = (&self.wake_receiver).read(&mut [0; 512]);
-        let waiting = self.waiting.lock().unwrap_or_else(PoisonError::into_inner);
-        waiting.try_recv().map_err(|_| io::ErrorKind::WouldBlock.into())
+        self.lock().pop_front().ok_or_else(|| io::ErrorKind::WouldBlock.into())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, VecDeque<Waiting>> {
+        self.waiting.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -4,6 +4,7 @@ mod access_log;
 mod commands;
 mod compatibility;
 mod endpoints;
+mod failed_listen;
 mod metrics;
 mod pid_one;
 mod reload;

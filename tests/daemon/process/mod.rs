@@ -1,7 +1,9 @@
 //! The process: how it starts and stops, and its threads, descriptors, sockets and log.
 
+mod backlog;
 mod blocked_log;
 mod capacity;
+mod descriptors;
 mod log_filter;
 mod shared_sessions;
 mod shutdown;

@@ -1,0 +1,77 @@
+//! Configs that need more descriptors than two for each client.
+
+use std::collections::VecDeque;
+
+use super::{ECHO, per_frame};
+use crate::support::*;
+
+/// Four workers, which each connect to `count` servers. `server` stands for all of them.
+fn with_servers(server: &Server, count: usize) -> String {
+    let entry = |name| format!("{{ address = '{}', name = 's{name}' }}", server.address());
+    let servers = (0..count).map(entry).collect::<Vec<_>>().join(", ");
+    let (front, echo) = (per_frame("127.0.0.1:0", "out"), ECHO.replace("front", "echo"));
+    format!("{front}{echo}[upstream.out]\nservers = [{servers}]\n[runtime]\nworker_threads = 4\n")
+}
+
+fn limited(config: &str) -> Launch {
+    Launch::new(config).descriptor_limit(256, 256)
+}
+
+#[test]
+fn persistent_connections_that_cannot_fit_are_refused() {
+    let server = Server::start(echo);
+    let parts = ["400 descriptors", "4 workers", "`out`", "256", "LimitNOFILE"];
+    let daemon = limited(&with_servers(&server, 10)).start();
+    let error = daemon.reload(&with_servers(&server, 100)).unwrap_err().to_string();
+    assert!(parts.iter().all(|part| error.contains(part)), "{error}");
+    assert_eq!(daemon.upstream("out").servers.len(), 10);
+
+    let as_mirror = with_servers(&server, 100)
+        .replace("'forward'", "'mirror'")
+        .replace("'frame' }", "'frame' }, 'discard'");
+    for config in [with_servers(&server, 100), as_mirror] {
+        let mut daemon = limited(&config).spawn();
+        assert_eq!(daemon.wait_for_exit().code(), Some(1));
+        assert_eq!(daemon.log_lines(&parts).len(), 1);
+    }
+}
+
+#[test]
+fn persistent_connections_lower_the_default_cap_of_every_listener() {
+    let server = Server::start(echo);
+    let daemon = limited(&with_servers(&server, 1)).start();
+    daemon.reload(&with_servers(&server, 40)).unwrap();
+    let address = daemon.address("echo");
+    let clients: Vec<_> = (0..90).map(|_| connect(&address)).collect();
+    clients[0].round_trip("served");
+
+    let _senders = [(); 4].map(|()| daemon.connect("front"));
+    wait_until("every link", || server.open() == 160);
+    assert!(daemon.listener("echo").connections_open < 30);
+
+    daemon.reload(&with_servers(&server, 1)).unwrap();
+    clients.iter().for_each(|client| client.round_trip("served too"));
+}
+
+#[test]
+fn clients_that_are_forwarded_through_local_wait_their_turn() {
+    let server = Server::start(echo);
+    let hop = |name: &str, bind: &str, to: &str| {
+        let pipeline = format!("pipeline = {{ type = 'forward', to = '{to}' }}");
+        format!("[listener.{name}]\nbind = '{bind}'\n{pipeline}\n")
+    };
+    let one_hop = hop("a", "local:a", server.address());
+    let two_hops = hop("a", "local:a", "local:b") + &hop("b", "local:b", server.address());
+    for (inner, cap) in [(&one_hop, ""), (&two_hops, ""), (&one_hop, "max_connections = 1000")] {
+        let front = hop("front", "127.0.0.1:0", "local:a");
+        let daemon =
+            limited(&format!("{inner}{front}{cap}\n[runtime]\nworker_threads = 2")).start();
+        let address = daemon.address("front");
+        let mut clients: VecDeque<_> = (0..300).map(|_| connect(&address)).collect();
+        clients.iter().for_each(|client| client.put("hello"));
+        while let Some(client) = clients.pop_front() {
+            client.expect("hello");
+        }
+        daemon.wait_for_closed("front", "client_closed", 300);
+    }
+}
