@@ -5,6 +5,7 @@ pub(super) mod endpoints;
 pub(super) mod inspector;
 pub mod metrics;
 pub mod operations;
+mod replies;
 pub mod report;
 pub mod server;
 pub(super) mod status;

@@ -1,7 +1,7 @@
 //! The small blocking server under the control socket and the metrics endpoint.
 //!
 //! Each client gets a thread. When there are too many, the oldest client whose thread is waiting on
-//! its socket is evicted, so that idle or slow clients cannot lock the others out.
+//! its socket or for its turn is evicted, so that idle or slow clients cannot lock others out.
 
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::net::Shutdown;
@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::Socket;
+
+use super::replies::Replies;
 
 /// The limit for each server. A client takes one thread and one descriptor.
 pub const MAX_CLIENTS: usize = 32;
@@ -37,7 +39,8 @@ impl Server {
     ) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
         let (stopped, stop) = io::pipe()?;
-        let acceptor = Acceptor { name, listener, serve: Arc::new(serve), clients: Vec::new() };
+        let (serve, replies) = (Arc::new(serve), Replies::start(name)?);
+        let acceptor = Acceptor { name, listener, serve, replies, clients: Vec::new() };
         let acceptor = thread::Builder::new().name(name.into()).spawn(|| acceptor.run(stopped))?;
         Ok(Self { stop: Some(stop), acceptor: Some(acceptor) })
     }
@@ -58,14 +61,27 @@ struct Acceptor {
     name: &'static str,
     listener: Socket,
     serve: Arc<Serve>,
+    replies: Replies,
     /// Oldest first.
     clients: Vec<(Weak<Peer>, JoinHandle<()>)>,
 }
 
-struct Peer {
-    socket: Socket,
+pub(super) struct Peer {
+    pub socket: Socket,
     /// Set by the client's thread while it runs a request, or by the acceptor to evict the client.
     claimed: AtomicBool,
+}
+
+impl Peer {
+    pub fn is_claimed(&self) -> bool {
+        self.claimed.load(SeqCst)
+    }
+
+    /// A client that has only shut down its writing side still counts as connected.
+    pub fn has_disconnected(&self) -> bool {
+        let mut hangup = [PollFd::new(self.socket.as_fd(), PollFlags::empty())];
+        poll(&mut hangup, PollTimeout::ZERO) == Ok(1)
+    }
 }
 
 impl Acceptor {
@@ -104,9 +120,9 @@ impl Acceptor {
         }
         let peer = Arc::new(Peer { socket, claimed: AtomicBool::new(false) });
         let weak_peer = Arc::downgrade(&peer);
-        let (name, serve) = (self.name, self.serve.clone());
+        let (name, serve, replies) = (self.name, self.serve.clone(), self.replies.clone());
         let thread = thread::Builder::new().name(format!("{name}-client")).spawn(move || {
-            let mut client = Client { peer, deadline: Instant::now() + REQUEST_TIMEOUT };
+            let mut client = Client { peer, replies, deadline: Instant::now() + REQUEST_TIMEOUT };
             if let Err(error) = serve(&mut client).and_then(|()| client.linger()) {
                 tracing::debug!(socket = name, %error, "lost a client");
             }
@@ -128,7 +144,7 @@ impl Acceptor {
             return false;
         };
         // The join is quick, because the thread can only be waiting on its socket, which has been
-        // shut down.
+        // shut down, or for a reply, which it gives up.
         let _ = self.clients.remove(index).1.join();
         true
     }
@@ -143,6 +159,7 @@ fn is_transient(error: &io::Error) -> bool {
 /// it.
 pub(super) struct Client {
     peer: Arc<Peer>,
+    replies: Replies,
     deadline: Instant,
 }
 
@@ -158,14 +175,23 @@ impl Client {
         Ok(result)
     }
 
+    /// Sends a reply that may be large, once there is memory for it. `build` must change nothing,
+    /// because the client can be evicted at any time.
+    pub fn send_large(
+        &mut self,
+        build: impl FnOnce() -> Vec<u8> + Send + 'static,
+    ) -> io::Result<()> {
+        let reply = self.replies.build(&self.peer, build)?;
+        self.renew_deadline();
+        self.write_all(&reply)
+    }
+
     pub fn renew_deadline(&mut self) {
         self.deadline = Instant::now() + REPLY_TIMEOUT;
     }
 
-    /// A Unix client that has only shut down its writing side still counts as connected.
     pub fn has_disconnected(&self) -> bool {
-        let mut hangup = [PollFd::new(self.peer.socket.as_fd(), PollFlags::empty())];
-        poll(&mut hangup, PollTimeout::ZERO) == Ok(1)
+        self.peer.has_disconnected()
     }
 
     /// Reads the remaining input, because closing with unread input sends a reset, which can

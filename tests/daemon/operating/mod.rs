@@ -11,5 +11,5 @@ mod reload;
 mod reload_links;
 mod reload_state;
 mod tap;
-mod tools;
+pub mod tools;
 mod watch;

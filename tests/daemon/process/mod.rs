@@ -5,6 +5,7 @@ mod blocked_log;
 mod capacity;
 mod descriptors;
 mod log_filter;
+mod many_listeners;
 mod shared_sessions;
 mod shutdown;
 mod signals;

@@ -37,8 +37,8 @@ impl Control {
         let daemon = &self.operations;
         match parse_request(&line) {
             Err(message) => write_line(client, &Reply::<()>::Error(message)),
-            Ok(Request::Status) => answer(client, || Reply::Ok(daemon.status())),
-            Ok(Request::Connections) => answer(client, || Reply::Ok(daemon.connections())),
+            Ok(Request::Status) => self.report(client, |daemon| daemon.status()),
+            Ok(Request::Connections) => self.report(client, |daemon| daemon.connections()),
             Ok(Request::Kill { id }) => answer(client, || match daemon.kill(id) {
                 true => Reply::Ok(()),
                 false => Reply::Error(format!("no open connection has the id {id}")),
@@ -55,6 +55,20 @@ impl Control {
                 client.without_eviction(|client| self.tap(client, &listener))?
             }
         }
+    }
+
+    fn report<T: Serialize + 'static>(
+        &self,
+        client: &mut Client,
+        read: fn(&dyn Operations) -> T,
+    ) -> io::Result<()> {
+        let daemon = self.operations.clone();
+        client.send_large(move || {
+            let mut line = Vec::new();
+            // Reports always serialize, and a write to memory cannot fail.
+            let _ = write_line(&mut line, &Reply::Ok(read(&*daemon)));
+            line
+        })
     }
 
     fn tap(&self, client: &mut Client, listener: &str) -> io::Result<()> {

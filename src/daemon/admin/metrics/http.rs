@@ -15,26 +15,22 @@ const MAX_HEADERS: usize = 100;
 
 /// Serves `listener` until the returned handle is dropped.
 pub fn serve(listener: TcpListener, operations: Arc<dyn Operations>) -> io::Result<Server> {
-    Server::start("metrics", listener.into(), move |client| exchange(client, &*operations))
+    Server::start("metrics", listener.into(), move |client| exchange(client, &operations))
 }
 
-fn exchange(client: &mut Client, daemon: &dyn Operations) -> io::Result<()> {
-    let (response, with_body) = match read_request(client)? {
-        Ok(request) => {
-            (client.without_eviction(|_| respond(&request, daemon))?, request.method != "HEAD")
-        }
-        Err(refusal) => (refusal, true),
+fn exchange(client: &mut Client, daemon: &Arc<dyn Operations>) -> io::Result<()> {
+    let request = match read_request(client)? {
+        Ok(request) => request,
+        Err(refusal) => return client.write_all(&refusal.encode(true)),
     };
-    let Response { status, content_type, body } = response;
-    let mut message = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
-         Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    if with_body {
-        message.push_str(&body);
+    let (daemon, is_large) = (daemon.clone(), request.path == "/metrics");
+    let build = move || respond(&request, &*daemon).encode(request.method != "HEAD");
+    if is_large {
+        return client.send_large(build);
     }
-    client.write_all(message.as_bytes())
+    // A probe does not wait behind scrapers.
+    let message = client.without_eviction(|_| build())?;
+    client.write_all(&message)
 }
 
 struct Request {
@@ -51,6 +47,16 @@ struct Response {
 impl Response {
     fn text(status: &'static str, line: &str) -> Self {
         Self { status, content_type: "text/plain; charset=utf-8", body: format!("{line}\n") }
+    }
+
+    fn encode(self, with_body: bool) -> Vec<u8> {
+        let Self { status, content_type, body } = self;
+        let head = format!(
+            "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
+             Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
+            body.len()
+        );
+        [head.as_bytes(), if with_body { body.as_bytes() } else { b"" }].concat()
     }
 }
 
