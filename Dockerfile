@@ -5,13 +5,15 @@ WORKDIR /src
 # Crates come from the network, unless the context has `cargo vendor`'s output and .cargo/config.toml.
 COPY . .
 # Naming the target keeps crt-static away from procedural macros, which cannot be static.
-# glibc 2.34 and later read /etc/hosts and ask DNS without loading a library.
+# glibc 2.34 and later read /etc/hosts and ask DNS without loading a library. Without
+# `multi on`, a name in /etc/hosts gives only its first address.
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
  && mkdir -p /image/usr/bin /image/etc/pipewright \
  && cp "target/$target/release/pipewright" /image/usr/bin/ \
  && cp config/docker.toml /image/etc/pipewright/pipewright.toml \
  && echo 'hosts: files dns' >/image/etc/nsswitch.conf \
+ && echo 'multi on' >/image/etc/host.conf \
  && chmod -R u=rwX,go=rX /image \
  && rm -r target
 

@@ -38,8 +38,11 @@ spec:
           readinessProbe:
             httpGet: { path: /healthz, port: metrics }
             periodSeconds: 2
+            # The daemon gives its event loops 2s to answer, and the default here is 1s.
+            timeoutSeconds: 3
           livenessProbe:
             httpGet: { path: /healthz, port: metrics }
+            timeoutSeconds: 3
           lifecycle:
             # Keeps accepting until the Service has stopped sending clients here (Kubernetes 1.30).
             preStop:
