@@ -187,6 +187,9 @@ impl Services {
             };
             let capacity = listener.capacity(&key.address, allowance);
             let Capacity { max_children, child_descriptors } = capacity;
+            if let Some(Bound::Local(port)) = listening.bound.first() {
+                port.set_reserves(child_descriptors);
+            }
             let bootstrap = listener.bootstrap(&key.address, &context);
             let bootstrap =
                 bootstrap.max_children(max_children).child_descriptors(child_descriptors);

@@ -127,8 +127,9 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
         Connection::Local(socket, reset, fd) => {
             (Transport::Stream(Stream::Local(socket, reset)), fd)
         }
-        Connection::Session(session) => (Transport::Session(session), Vec::new()),
+        Connection::Session(session) => (Transport::Session(session), Default::default()),
     };
+    let is_local = matches!(transport, Transport::Stream(Stream::Local(..)));
     let mut channel = Channel::new(Role::Client, transport, client.membership, event_loop.now());
     channel.serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
     channel.set_addresses(client.addresses);
@@ -139,8 +140,7 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
         Ok(id) => {
             event_loop.channels[id].counters().add(Stat::Opened, 1);
             let pipeline = Pipeline::from_initializer(initializer);
-            drop(reserved_fd);
-            dispatch::start(event_loop, id, pipeline);
+            reserved_fd.hand_over(is_local, || dispatch::start(event_loop, id, pipeline));
         }
         Err(error) => {
             tracing::error!(peer = %Peer(client.addresses.peer), %error, "cannot watch a new connection")

@@ -1,16 +1,15 @@
 //! Accepting streams.
 
 mod backlog;
+mod reserve;
 
 use std::io;
-use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use mio::Registry;
 use nix::sys::resource::{Resource, getrlimit};
 use socket2::{SockAddr, Socket};
 
+pub(in crate::engine) use self::reserve::ReservedFd;
 use super::Transport;
 use crate::engine::channel::ChannelId;
 use crate::engine::channel::addresses::{Addresses, canonical};
@@ -26,17 +25,6 @@ const ACCEPT_FLAGS: i32 = libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC;
 const ACCEPTS_A_TURN: usize = 64;
 const RETRY: Duration = Duration::from_millis(100);
 const WARN_EVERY: Duration = Duration::from_secs(30);
-/// Descriptors count as scarce once an accepted one is this near the limit, since the kernel
-/// assigns the lowest free number.
-const SCARCE_WITHIN: u64 = 1024;
-
-/// It is never cleared, because a low descriptor afterwards only means that some connection has
-/// just closed.
-static DESCRIPTORS_ARE_SCARCE: AtomicBool = AtomicBool::new(false);
-
-/// Descriptors reserved for a client's servers until its pipeline starts. Without them, clients could
-/// take every descriptor, and none of them could be forwarded.
-pub(in crate::engine) type ReservedFd = Vec<Registry>;
 
 pub(in crate::engine) struct Acceptor {
     pub bound: Bound,
@@ -69,18 +57,19 @@ impl Acceptor {
         }
     }
 
-    fn accept(&self, registry: &Registry) -> io::Result<(Connection, Addresses)> {
-        let is_scarce = DESCRIPTORS_ARE_SCARCE.load(Relaxed);
-        let is_empty = || matches!(&self.bound, Bound::Local(port) if port.waiting() == 0);
-        let wanted = if is_scarce && !is_empty() { self.bootstrap.child_descriptors } else { 0 };
-        let reserved = (0..wanted).map(|_| registry.try_clone()).collect::<io::Result<_>>()?;
+    fn accept(&self) -> io::Result<(Connection, Addresses)> {
+        let needed = self.bootstrap.child_descriptors;
+        let missing = match &self.bound {
+            Bound::Local(port) if port.waiting() == 0 => 0,
+            Bound::Local(port) => needed.saturating_sub(port.reserves()),
+            _ => needed,
+        };
+        let reserved = ReservedFd::take(missing, self.socket())?;
         let mut client = if let Bound::Local(port) = &self.bound {
             port.accept()?
         } else {
             let (socket, peer) = self.socket().accept4(ACCEPT_FLAGS)?;
-            if !is_scarce && socket.as_raw_fd() as u64 + SCARCE_WITHIN >= self.descriptor_limit {
-                DESCRIPTORS_ARE_SCARCE.store(true, Relaxed);
-            }
+            ReservedFd::note_accepted(&socket, self.descriptor_limit);
             self.client(socket, &peer)
         };
         if let Connection::Unix(socket, _) = &client.0 {
@@ -90,14 +79,17 @@ impl Acceptor {
         if let Connection::Tcp(_, slot) | Connection::Unix(_, slot) | Connection::Local(.., slot) =
             &mut client.0
         {
-            *slot = reserved;
+            slot.add(reserved);
         }
         Ok(client)
     }
 
     fn client(&self, socket: Socket, peer: &SockAddr) -> (Connection, Addresses) {
         let wrap = if let Bound::Tcp(_) = self.bound { Connection::Tcp } else { Connection::Unix };
-        (wrap(socket, Vec::new()), Addresses { peer: peer.as_socket().map(canonical), local: None })
+        (
+            wrap(socket, ReservedFd::default()),
+            Addresses { peer: peer.as_socket().map(canonical), local: None },
+        )
     }
 }
 
@@ -125,7 +117,7 @@ pub(super) fn accept(event_loop: &mut EventLoop, id: ChannelId) {
         }) else {
             return event_loop.pause(id, Pause::CAPACITY);
         };
-        match acceptor.accept(event_loop.poll.registry()) {
+        match ReservedFd::between_handovers(|| acceptor.accept()) {
             Ok((connection, addresses)) => {
                 server_channel::offer(
                     event_loop,

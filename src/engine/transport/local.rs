@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use socket2::{Domain, Socket, Type};
 
+use super::ReservedFd;
 use crate::engine::channel::addresses::Addresses;
 use crate::engine::server_bootstrap::Connection;
 
@@ -30,6 +31,7 @@ type Waiting = (Connection, Addresses);
 
 pub struct LocalPort {
     backlog: usize,
+    reserves: AtomicUsize,
     /// It grows as needed, so that an idle port is small. The lock is held for one push or pop.
     waiting: Mutex<VecDeque<Waiting>>,
     /// A byte written to `wake_sender` makes `wake_receiver` readable, which the listener's loop
@@ -46,18 +48,28 @@ impl LocalPort {
     pub fn new(backlog: usize) -> io::Result<Arc<Self>> {
         let (backlog, waiting) = (backlog.clamp(1, 4096), Mutex::default());
         let (wake_sender, wake_receiver) = socket_pair()?;
-        Ok(Arc::new(Self { backlog, waiting, wake_sender, wake_receiver }))
+        Ok(Arc::new(Self { backlog, reserves: 0.into(), waiting, wake_sender, wake_receiver }))
+    }
+
+    /// Makes each connect set aside the descriptors that the listener needs for that client.
+    pub fn set_reserves(&self, descriptors: usize) {
+        self.reserves.store(descriptors, SeqCst);
+    }
+
+    pub(super) fn reserves(&self) -> usize {
+        self.reserves.load(SeqCst)
     }
 
     /// Returns the client's end, which does not block.
     pub fn connect(&self, addresses: Addresses) -> io::Result<(Socket, ResetFlag)> {
         let ((client, server), flag) = (socket_pair()?, ResetFlag::default());
+        let reserved = ReservedFd::take(self.reserves(), &self.wake_sender)?;
         let mut waiting = self.lock();
         if waiting.len() >= self.backlog {
             let full = "the local listener's backlog is full";
             return Err(io::Error::new(io::ErrorKind::ConnectionRefused, full));
         }
-        waiting.push_back((Connection::Local(server, flag.clone(), Vec::new()), addresses));
+        waiting.push_back((Connection::Local(server, flag.clone(), reserved), addresses));
         drop(waiting);
         // The send fails only if the socket is full, and then a wake-up is pending already.
         let _ = self.wake_sender.send(&[0]);

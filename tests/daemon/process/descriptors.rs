@@ -62,7 +62,10 @@ fn clients_that_are_forwarded_through_local_wait_their_turn() {
     };
     let one_hop = hop("a", "local:a", server.address());
     let two_hops = hop("a", "local:a", "local:b") + &hop("b", "local:b", server.address());
-    for (inner, cap) in [(&one_hop, ""), (&two_hops, ""), (&one_hop, "max_connections = 1000")] {
+    let too_high = "max_connections = 1000";
+    for (inner, cap) in
+        [(&one_hop, ""), (&two_hops, ""), (&one_hop, too_high), (&two_hops, too_high)]
+    {
         let front = hop("front", "127.0.0.1:0", "local:a");
         let daemon =
             limited(&format!("{inner}{front}{cap}\n[runtime]\nworker_threads = 2")).start();
