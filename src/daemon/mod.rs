@@ -1,12 +1,14 @@
 //! The running daemon, and the ways that an operator reaches it.
 
 pub mod admin;
+mod descriptors;
 mod listener;
 pub mod logging;
 mod loops;
 mod memory_limit;
 mod pipe;
 mod pools;
+mod requests;
 mod services;
 mod shutdown;
 mod signals;

@@ -15,26 +15,22 @@ const MAX_HEADERS: usize = 100;
 
 /// Serves `listener` until the returned handle is dropped.
 pub fn serve(listener: TcpListener, operations: Arc<dyn Operations>) -> io::Result<Server> {
-    Server::start("metrics", listener.into(), move |client| exchange(client, &*operations))
+    Server::start("metrics", listener.into(), move |client| exchange(client, &operations))
 }
 
-fn exchange(client: &mut Client, daemon: &dyn Operations) -> io::Result<()> {
-    let (response, with_body) = match read_request(client)? {
-        Ok(request) => {
-            (client.without_eviction(|_| respond(&request, daemon))?, request.method != "HEAD")
-        }
-        Err(refusal) => (refusal, true),
+fn exchange(client: &mut Client, daemon: &Arc<dyn Operations>) -> io::Result<()> {
+    let request = match read_request(client)? {
+        Ok(request) => request,
+        Err(refusal) => return client.write_all(&refusal.encode(true)),
     };
-    let Response { status, content_type, body } = response;
-    let mut message = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
-         Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    if with_body {
-        message.push_str(&body);
+    let (daemon, is_large) = (daemon.clone(), request.path == "/metrics");
+    let build = move || respond(&request, &*daemon).encode(request.method != "HEAD");
+    if is_large {
+        return client.send_large(build);
     }
-    client.write_all(message.as_bytes())
+    // A probe does not wait behind scrapers.
+    let message = client.without_eviction(|_| build())?;
+    client.write_all(&message)
 }
 
 struct Request {
@@ -51,6 +47,16 @@ struct Response {
 impl Response {
     fn text(status: &'static str, line: &str) -> Self {
         Self { status, content_type: "text/plain; charset=utf-8", body: format!("{line}\n") }
+    }
+
+    fn encode(self, with_body: bool) -> Vec<u8> {
+        let Self { status, content_type, body } = self;
+        let head = format!(
+            "HTTP/1.1 {status}\r\nContent-Type: {content_type}\r\nContent-Length: {}\r\n\
+             Allow: GET, HEAD\r\nConnection: close\r\n\r\n",
+            body.len()
+        );
+        [head.as_bytes(), if with_body { body.as_bytes() } else { b"" }].concat()
     }
 }
 
@@ -69,8 +75,7 @@ fn read_request(client: &mut Client) -> io::Result<Result<Request, Response>> {
         match request.parse(&buffer[..filled]) {
             Ok(httparse::Status::Partial) => {}
             Ok(httparse::Status::Complete(_)) => {
-                let target = request.path.unwrap_or_default();
-                let path = target.split_once('?').map_or(target, |(path, _query)| path).into();
+                let path = path_of(request.path.unwrap_or_default()).into();
                 return Ok(Ok(Request { method: request.method.unwrap_or_default().into(), path }));
             }
             Err(httparse::Error::TooManyHeaders) => break,
@@ -79,6 +84,17 @@ fn read_request(client: &mut Client) -> io::Result<Result<Request, Response>> {
     }
     let limits = format!("the limits are {MAX_REQUEST} bytes and {MAX_HEADERS} headers");
     Ok(Err(Response::text("431 Request Header Fields Too Large", &limits)))
+}
+
+/// A target may be a whole URL, which HTTP/1.1 requires every server to accept.
+fn path_of(target: &str) -> &str {
+    let target = target.split_once('?').map_or(target, |(before, _query)| before);
+    match target.split_once("://") {
+        Some((scheme, rest)) if matches!(&*scheme.to_ascii_lowercase(), "http" | "https") => {
+            rest.find('/').map_or("/", |start| &rest[start..])
+        }
+        _ => target,
+    }
 }
 
 fn respond(request: &Request, daemon: &dyn Operations) -> Response {
