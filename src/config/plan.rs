@@ -48,7 +48,7 @@ pub struct ListenerPlan {
     /// Logs each connection as it opens and as it closes.
     pub access_log: bool,
     /// The limit on open connections; further clients wait in the backlog. If unset, it is as many
-    /// as the descriptor limit allows, at two descriptors each.
+    /// as the descriptor limit allows, given how many descriptors each client needs.
     #[serde(deserialize_with = "within::<1, { u32::MAX }, _, _>")]
     pub max_connections: Option<u32>,
     /// Closes a connection that one side has ended, after this long without progress.

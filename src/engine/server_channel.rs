@@ -10,7 +10,7 @@ use super::event_loop::EventLoop;
 use super::group::LoopHandle;
 use super::pipeline::{Initializer, Pipeline, dispatch};
 use super::server_bootstrap::{Accepted, Connection, ServerBootstrap};
-use super::transport::{self, Acceptor, Stream, Transport, sessions};
+use super::transport::{self, Acceptor, ReservedFd, Stream, Transport, sessions};
 use crate::stats::{CloseReason, Stat};
 
 /// Controls a listening channel from any thread. Each method queues a task on the channel's loop,
@@ -121,6 +121,19 @@ pub(super) fn admit(event_loop: &mut EventLoop, listener: ChannelId, client: Acc
 
 fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initializer) {
     static NEXT_SERIAL: AtomicU64 = AtomicU64::new(1);
+    let handover = match &client.connection {
+        Connection::Tcp(_, reserved) | Connection::Unix(_, reserved) => {
+            reserved.begin_handover(false)
+        }
+        Connection::Local(.., reserved) => reserved.begin_handover(true),
+        Connection::Session(_) => ReservedFd::default().begin_handover(false),
+    };
+    let Some(_handover) = handover else {
+        let initializer = initializer.clone();
+        let retry = move |event_loop: &mut EventLoop| open_client(event_loop, client, &initializer);
+        event_loop.schedule(ReservedFd::RETRY, retry);
+        return;
+    };
     let (transport, reserved_fd) = match client.connection {
         Connection::Tcp(socket, fd) => (Transport::Stream(Stream::Tcp(socket)), fd),
         Connection::Unix(socket, fd) => (Transport::Stream(Stream::Unix(socket)), fd),
@@ -129,7 +142,6 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
         }
         Connection::Session(session) => (Transport::Session(session), Default::default()),
     };
-    let is_local = matches!(transport, Transport::Stream(Stream::Local(..)));
     let mut channel = Channel::new(Role::Client, transport, client.membership, event_loop.now());
     channel.serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
     channel.set_addresses(client.addresses);
@@ -141,7 +153,8 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
             event_loop.channels[id].counters().add(Stat::Opened, 1);
             acknowledgement::enforce_timeout(event_loop, id);
             let pipeline = Pipeline::from_initializer(initializer);
-            reserved_fd.hand_over(is_local, || dispatch::start(event_loop, id, pipeline));
+            drop(reserved_fd);
+            dispatch::start(event_loop, id, pipeline);
         }
         Err(error) => {
             tracing::error!(peer = %Peer(client.addresses.peer), %error, "cannot watch a new connection")

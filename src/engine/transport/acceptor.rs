@@ -117,7 +117,10 @@ pub(super) fn accept(event_loop: &mut EventLoop, id: ChannelId) {
         }) else {
             return event_loop.pause(id, Pause::CAPACITY);
         };
-        match ReservedFd::between_handovers(|| acceptor.accept()) {
+        let Some(outcome) = ReservedFd::between_handovers(|| acceptor.accept()) else {
+            return pause_for(event_loop, id, ReservedFd::RETRY);
+        };
+        match outcome {
             Ok((connection, addresses)) => {
                 server_channel::offer(
                     event_loop,
@@ -147,8 +150,12 @@ fn retry_later(event_loop: &mut EventLoop, id: ChannelId, error: &io::Error) {
         let listener = acceptor.bootstrap.child_profile.group.name();
         tracing::warn!(%listener, %error, "cannot accept; clients wait in the backlog");
     }
+    pause_for(event_loop, id, RETRY);
+}
+
+fn pause_for(event_loop: &mut EventLoop, id: ChannelId, delay: Duration) {
     event_loop.pause(id, Pause::CAPACITY);
-    event_loop.schedule(RETRY, move |event_loop| event_loop.resume(id, Pause::CAPACITY));
+    event_loop.schedule(delay, move |event_loop| event_loop.resume(id, Pause::CAPACITY));
 }
 
 /// Whether the error belongs to one new connection. Linux reports those from accept, and the next

@@ -49,7 +49,7 @@ pub struct Sender {
     wakeup: Wakeup,
     life: Life,
     producers: usize,
-    /// Whether only mirrors have used it.
+    /// Whether all that it holds, and all its producers, are mirrors'.
     has_only_copies: bool,
 }
 
@@ -84,8 +84,13 @@ impl Sender {
     }
 
     pub fn add_producer(&mut self, is_mirror: bool) {
-        self.producers += 1;
+        // A sender outlives a reload that turns its listener's `forward` into a `mirror`.
+        if is_mirror && !self.has_only_copies && self.producers == 0 {
+            self.has_only_copies =
+                self.unassigned.is_empty() && self.links.all().all(Link::is_empty);
+        }
         self.has_only_copies &= is_mirror;
+        self.producers += 1;
     }
 
     /// True if the sender must now be polled, because it may be able to close.

@@ -4,7 +4,8 @@
 use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{PoisonError, RwLock};
+use std::sync::{RwLock, TryLockError, TryLockResult};
+use std::time::Duration;
 
 use socket2::Socket;
 
@@ -16,14 +17,27 @@ const SCARCE_WITHIN: u64 = 1024;
 /// just closed.
 static ARE_SCARCE: AtomicBool = AtomicBool::new(false);
 
-/// Keeps an accept from taking descriptors between their release and their use. It is held only
-/// while descriptors are scarce, and only for system calls that do not block.
+/// Keeps an accept from taking descriptors between their release and their use. It is used only
+/// while descriptors are scarce. No loop waits for it: one that finds it taken sets a timer.
 static HANDOVER: RwLock<()> = RwLock::new(());
+
+/// The outer `None` says that the lock is taken, and the inner one that it is not needed.
+fn try_if<G>(is_needed: bool, lock: impl FnOnce() -> TryLockResult<G>) -> Option<Option<G>> {
+    match is_needed.then(lock) {
+        None => Some(None),
+        Some(Ok(guard)) => Some(Some(guard)),
+        Some(Err(TryLockError::Poisoned(error))) => Some(Some(error.into_inner())),
+        Some(Err(TryLockError::WouldBlock)) => None,
+    }
+}
 
 #[derive(Default)]
 pub(in crate::engine) struct ReservedFd(Vec<Socket>);
 
 impl ReservedFd {
+    /// When to try again after finding a handover or an accept under way.
+    pub const RETRY: Duration = Duration::from_millis(1);
+
     pub(super) fn note_accepted(socket: &Socket, limit: u64) {
         if !ARE_SCARCE.load(Relaxed) && socket.as_raw_fd() as u64 + SCARCE_WITHIN >= limit {
             ARE_SCARCE.store(true, Relaxed);
@@ -36,23 +50,21 @@ impl ReservedFd {
         (0..count).map(|_| any.try_clone()).collect::<io::Result<_>>().map(Self)
     }
 
-    /// Runs `accept` while no descriptors are being handed over.
-    pub(super) fn between_handovers<T>(accept: impl FnOnce() -> T) -> T {
-        let _guard = ARE_SCARCE.load(Relaxed).then(|| HANDOVER.read());
-        accept()
+    /// Runs `accept`, unless descriptors are being handed over.
+    pub(super) fn between_handovers<T>(accept: impl FnOnce() -> T) -> Option<T> {
+        let _guard = try_if(ARE_SCARCE.load(Relaxed), || HANDOVER.try_read())?;
+        Some(accept())
     }
 
     pub(super) fn add(&mut self, more: Self) {
         self.0.extend(more.0);
     }
 
-    /// Frees the descriptors for `start` to use. A client that needs only one takes no lock: that
-    /// is the common case, and its dial waits if it loses the race. A chain of `local:` hops would
-    /// run the race at each hop, and lose often.
-    pub fn hand_over(self, is_local: bool, start: impl FnOnce()) {
-        let is_guarded = self.0.len() > usize::from(!is_local);
-        let _guard = is_guarded.then(|| HANDOVER.write().unwrap_or_else(PoisonError::into_inner));
-        drop(self);
-        start();
+    /// Returns a guard to hold from dropping these descriptors until the client's pipeline has started,
+    /// or `None` if the caller must try again. A client that needs only one takes no lock: that is the
+    /// common case, and its dial waits if it loses the race. A chain of `local:` hops would run the
+    /// race at each hop, and lose often.
+    pub fn begin_handover(&self, is_local: bool) -> Option<impl Sized + use<>> {
+        try_if(self.0.len() > usize::from(!is_local), || HANDOVER.try_write())
     }
 }

@@ -140,6 +140,24 @@ fn paused_clients_are_not_woken_while_every_server_is_down() {
 }
 
 #[test]
+fn only_copies_are_given_up_for_memory() {
+    let (pool, mut worker) = start("", Source::Stream, &[REFUSING]);
+    send(&mut worker, "1");
+    let send_copy = |worker: &mut Worker| {
+        let mirror = worker.add_client(Source::Mirror);
+        worker.send(mirror, &Lines::new(["copy"]));
+        worker.close_client(mirror);
+        worker.with_sender(|sender, io| sender.drop_copies(io));
+    };
+    worker.close_client(0);
+    send_copy(&mut worker);
+    assert_eq!(counts(&pool), (2, 0, 0));
+    open_all(&mut worker);
+    send_copy(&mut worker);
+    assert_eq!(counts(&pool), (3, 2, 1));
+}
+
+#[test]
 fn dropping_the_last_producer_closes_a_retiring_sender_and_counts_what_it_held() {
     let (pool, mut worker) = start("queue = 18", Source::Stream, &[REFUSING]);
     pool.remove();
