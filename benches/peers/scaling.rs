@@ -29,6 +29,7 @@ pub enum Study {
     Workers,
     Framers,
     Conversion,
+    Resend,
     IdleCpu,
 }
 
@@ -95,6 +96,11 @@ impl Study {
                 .chain(CONVERSIONS)
                 .map(|(input, output)| reframed(input, output))
                 .collect(),
+            Self::Resend => [("resend off", false), ("resend on", true)]
+                .map(|(name, resend)| {
+                    case(name, Job::Frames(FrameJob { resend, ..FrameJob::LINES }))
+                })
+                .into(),
             Self::IdleCpu => [80, 8_000]
                 .map(|connections| {
                     case(format!("{connections} connections"), Job::IdleCpu { connections })

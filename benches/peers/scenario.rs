@@ -41,6 +41,7 @@ pub struct FrameJob {
     pub payload_length: usize,
     pub backends: u8,
     pub by_hash: bool,
+    pub resend: bool,
 }
 
 impl FrameJob {
@@ -51,6 +52,7 @@ impl FrameJob {
         payload_length: 99,
         backends: 2,
         by_hash: false,
+        resend: false,
     };
 }
 

@@ -82,6 +82,9 @@ fn upstream(job: Job, addresses: &Addresses) -> String {
         if frames.by_hash {
             table += "balance = \"hash\"\nkey = { until = \":\" }\n";
         }
+        if frames.resend {
+            table += "resend = true\n";
+        }
         if frames.output != frames.input {
             table += &format!("pipeline = [{}]\n", framer(frames.output, frames.payload_length));
         }
