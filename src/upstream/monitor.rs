@@ -118,8 +118,8 @@ fn retry_later(
         };
         let server_list = pool.server_list();
         let Some(member) = server_list.position(&server) else { return };
-        if server_list.members.len() == 1 && !options.is_datagram() {
-            // Every client tries a lone server anyway.
+        if server_list.members.len() == 1 && !options.is_datagram() && server.group.size() == 0 {
+            // Every new client and every lost link tries a lone server anyway. An open link does not.
             return retry_later(event_loop, &pool, &server, &options, LONGEST_BACKOFF);
         }
         let next_delay = (delay * 2).min(LONGEST_BACKOFF);

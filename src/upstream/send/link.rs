@@ -36,6 +36,7 @@ pub struct Connection {
     pub since: Instant,
     /// The server's count of outages when this opened.
     pub outages: u32,
+    has_carried_frames: bool,
 }
 
 /// What an open connection has still to show.
@@ -87,7 +88,8 @@ impl Link {
         channel: ChannelId,
         now: Instant,
     ) -> Self {
-        let connection = Connection { channel, peer: None, since: now, outages: 0 };
+        let connection =
+            Connection { channel, peer: None, since: now, outages: 0, has_carried_frames: false };
         let state = State::Open(connection, Trial::Passed);
         Self { state, requeues: false, ..Self::new(server, gauge, now) }
     }
@@ -229,14 +231,24 @@ impl Link {
         }
     }
 
-    pub fn opened(&mut self, channel: ChannelId, peer: Option<IpAddr>, now: Instant) {
-        let trial = match self.reconnect.probation() {
+    /// `has_substitute` says whether another server can take this one's frames.
+    pub fn opened(
+        &mut self,
+        channel: ChannelId,
+        peer: Option<IpAddr>,
+        has_substitute: bool,
+        now: Instant,
+    ) {
+        let trial = match self.reconnect.probation(has_substitute) {
             Some(length) => Trial::Probation { until: now + length },
             None if self.server.address.is_datagram() => Trial::FirstDatagram { until: None },
             None => Trial::Passed,
         };
         let outages = self.server.health.outages();
-        self.state = State::Open(Connection { channel, peer, since: now, outages }, trial);
+        self.state = State::Open(
+            Connection { channel, peer, since: now, outages, has_carried_frames: false },
+            trial,
+        );
         (self.is_lost, self.last_progress) = (matches!(trial, Trial::Probation { .. }), now);
     }
 
@@ -319,6 +331,7 @@ impl Link {
             }
         }
         let had_unacknowledged = self.delivery.requeue_unsent(pool, end, &mut self.queue);
+        let has_carried_frames = self.connection().is_some_and(|it| it.has_carried_frames);
         let lifetime = self.connection().map(|connection| now - connection.since);
         (self.is_lost, self.is_waiting_out) = (true, false);
         if self.is_draining() || self.is_closed() {
@@ -327,7 +340,7 @@ impl Link {
         }
         self.state = State::Backoff { until: now + self.reconnect.backoff(lifetime) };
         let left_unread = match loss {
-            Loss::ServerReset => true,
+            Loss::ServerReset => has_carried_frames,
             Loss::ServerClosed => had_unacknowledged,
             Loss::Error(_) | Loss::Local => return None,
         };
@@ -371,9 +384,9 @@ impl Link {
 
     fn next_batch(&mut self, now: Instant) -> Option<Batch> {
         let mut batch = self.queue.pop()?;
-        let State::Open(_, Trial::FirstDatagram { until }) = &mut self.state else {
-            return Some(batch);
-        };
+        let State::Open(connection, trial) = &mut self.state else { return Some(batch) };
+        connection.has_carried_frames = true;
+        let Trial::FirstDatagram { until } = trial else { return Some(batch) };
         *until = Some(now + self.reconnect.datagram_wait());
         let frames = self.max_datagram.map_or(1, |most| {
             let mut datagrams = Vec::new();

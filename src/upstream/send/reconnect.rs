@@ -8,8 +8,11 @@ use crate::upstream::health::{FIRST_BACKOFF, Health, HoldDown, LONGEST_BACKOFF};
 /// A server that hangs up unread this soon after accepting is failing, and not just restarting.
 const EARLY: Duration = Duration::from_secs(2);
 /// So is one that does it twice in a row, each time within this long.
-const REPEATED: Duration = Duration::from_secs(30);
+const REPEATED: Duration = Duration::from_secs(10);
 const LEAST_MARGIN: Duration = Duration::from_secs(1);
+/// The probation when no other server can take the frames. A server that limits the age or the idle
+/// time of its connections could never pass a longer one, and its clients would wait for ever.
+const SHORT_PROBATION: Duration = Duration::from_millis(800);
 
 /// How long a link's first datagram waits for an ICMP error: on a new link, after a refusal, and after
 /// an unreachable host, which the kernel reports only when ARP has tried for 3 s.
@@ -47,8 +50,10 @@ impl Reconnect {
         }
     }
 
-    pub fn probation(&self) -> Option<Duration> {
-        self.probation.as_ref().map(|(length, _)| *length)
+    pub fn probation(&self, has_substitute: bool) -> Option<Duration> {
+        self.probation
+            .as_ref()
+            .map(|(length, _)| if has_substitute { *length } else { SHORT_PROBATION })
     }
 
     pub fn end_probation(&mut self) {

@@ -223,10 +223,12 @@ impl Sender {
         channel: ChannelId,
         peer: Option<IpAddr>,
     ) {
+        let has_substitute =
+            self.links.is_serving() && !self.links.server_list().options.waits_for_own_server();
         let Some(link) = self.links.find(id) else {
             return io.close(channel, CloseReason::Finished);
         };
-        link.opened(channel, peer, io.now());
+        link.opened(channel, peer, has_substitute, io.now());
         self.pool.note_connected(link.server());
         self.links.mark_stale();
         self.wake(io);
@@ -395,8 +397,14 @@ impl Sender {
     /// Whether there is nothing left that is worth waiting for.
     fn is_done(&self, policy: AckPolicy) -> bool {
         let is_flushed = |link: &Link| link.is_empty() && self.unassigned.is_empty();
+        // Without checks, a connection that works is used even if its server has been ejected.
+        let has_checks = self.links.server_list().options.health.is_some();
+        let is_down = |link: &Link| {
+            let is_unused = !link.server().is_up() && link.delivery().is_empty();
+            link.is_lost() || (is_unused && has_checks)
+        };
         !self.links.is_draining()
-            && self.links.all().all(|link| is_flushed(link) || (policy.gives_up && link.is_lost()))
+            && self.links.all().all(|link| is_flushed(link) || (policy.gives_up && is_down(link)))
     }
 
     fn set_timer(&mut self, io: &mut impl Io, policy: AckPolicy) {

@@ -81,10 +81,15 @@ impl Unassigned {
         taken
     }
 
-    /// Takes the frames that any server may have out of a link's queue. The caller publishes both.
+    /// Takes the frames that any server may have out of a link's queue. They go to the front, since the
+    /// link was given them before any that wait here. The caller publishes both.
     pub fn take_from(&mut self, link: &mut Link) {
         let is_movable = |batch: &Batch| !matches!(batch.content(), Content::Copies(_));
-        link.queue().extract(is_movable).into_iter().for_each(|batch| self.queue.push_back(batch));
+        link.queue()
+            .extract(is_movable)
+            .into_iter()
+            .rev()
+            .for_each(|batch| self.queue.push_front(batch));
     }
 
     /// Gives the links as many as they can take now.

@@ -236,6 +236,25 @@ fn a_server_that_hangs_up_unread_gets_no_frames_after_the_first_loss() {
 }
 
 #[test]
+fn a_lone_server_comes_back_though_the_worker_that_ejected_it_has_stopped_sending() {
+    let server = Server::tcp();
+    let mut daemon = Daemon::start(&per_frame_config(&format!("'{}'", server.address()), ""));
+    // Clients go to the workers in turn, so each of these has a link of its own.
+    let (first, failing) = (daemon.connect("in"), server.accept());
+    let (second, working) = (daemon.connect("in"), server.accept());
+    first.put("a\n");
+    failing.expect("a\n");
+    wait_until("the acknowledgement", || daemon.upstream("out").frames_written == 1);
+    failing.reset();
+    daemon.wait_for_log(&["standing connection lost"]);
+    second.put("b\n");
+    wait_for_received(&daemon, "out", 2);
+    let _keeps_accepting = (working, server.serving(|stream| drop(stream.drain())));
+    daemon.stop();
+    assert_eq!(daemon.log_lines(&["dropped"]), [""; 0]);
+}
+
+#[test]
 fn a_connection_from_before_an_outage_that_checks_found_gets_no_more_frames() {
     let (daemon, [mut collector]) = start_with_collectors("health = { interval = '20ms' }");
     let client = daemon.connect("in");

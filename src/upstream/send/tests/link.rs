@@ -14,7 +14,7 @@ fn open_link(window: usize) -> (FakeIo, Arc<Pool>, Link) {
     let (mut io, pool) = (FakeIo::new(), new_pool(&options("a", "")));
     let server = &pool.members()[0].server;
     let mut link = Link::shared(server, None, io.now);
-    link.opened(io.open(server, link.id(), window), None, io.now);
+    link.opened(io.open(server, link.id(), window), None, true, io.now);
     link.queue().push_frames(Lines::new(["one", "two", "six"]).frames(FramingId::BARE), 0);
     (io, pool, link)
 }
@@ -59,7 +59,7 @@ fn a_connection_that_ends_at_any_byte_returns_the_unfinished_frames_whole() {
 fn backoff_doubles_and_starts_again_only_after_a_connection_that_lasted() {
     let (mut io, pool, mut link) = open_link(0);
     let mut lose_after = |open_for| {
-        link.opened(ChannelId::numbered(0), None, io.now);
+        link.opened(ChannelId::numbered(0), None, true, io.now);
         io.advance(Duration::from_millis(open_for));
         link.lost(&pool, Progress::default(), Loss::Local, io.now);
         link.connect_if_due(io.now, |_| -> ConnectHandle { panic!("a connect without backoff") });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::fake_io::SocketState;
 use super::sender::{OPEN, REFUSING, STALLED, got, open_all, send, start, wait};
 use super::worker::Worker;
-use super::{counts, new_pool, options, protocol};
+use super::{Lines, counts, new_pool, options, protocol};
 use crate::engine::ChannelId;
 use crate::stats::Dropped;
 use crate::upstream::send::Source;
@@ -126,6 +126,7 @@ fn a_server_that_hangs_up_unread_gets_no_frames_until_a_connection_has_lasted() 
     let (pool, mut worker) = start("health = { rise = 1 }", Source::Stream, &[OPEN, OPEN]);
     let server = &pool.members()[0].server;
     let mut socket = 0;
+    send(&mut worker, "0");
     for loss in [Loss::ServerReset, Loss::ServerClosed, Loss::ServerClosed] {
         wait(&mut worker, 100);
         worker.reset(socket, loss);
@@ -135,12 +136,12 @@ fn a_server_that_hangs_up_unread_gets_no_frames_until_a_connection_has_lasted() 
         socket = worker.io.sockets.len() - 1;
         pool.note_check(server, &Ok(()));
         send(&mut worker, "12");
-        assert_eq!((is_up(&pool), &*got(&worker, "a")), (false, ""));
+        assert_eq!((is_up(&pool), &*got(&worker, "a")), (false, "0"));
     }
     wait(&mut worker, 1100);
     pool.note_check(server, &Ok(()));
     send(&mut worker, "34");
-    assert_eq!((is_up(&pool), got(&worker, "a").len()), (true, 1));
+    assert_eq!((is_up(&pool), got(&worker, "a").len()), (true, 2));
 }
 
 #[test]
@@ -151,6 +152,53 @@ fn one_reset_of_a_connection_that_had_lasted_does_not_count_against_the_server()
     send(&mut worker, "1");
     open_all(&mut worker);
     assert_eq!((is_up(&pool), &*got(&worker, "a")), (true, "1"));
+}
+
+#[test]
+fn resets_of_connections_that_carried_no_frame_do_not_count_against_the_server() {
+    let (pool, mut worker) = start("", Source::Stream, &[OPEN, OPEN]);
+    worker.reset(0, Loss::ServerReset);
+    worker.settle();
+    assert!(is_up(&pool));
+}
+
+#[test]
+fn a_lone_server_that_limits_the_age_of_its_connections_still_gets_every_frame() {
+    let (pool, mut worker) = start("", Source::Stream, &[OPEN]);
+    for socket in 0..10 {
+        send(&mut worker, &socket.to_string());
+        wait_seconds(&mut worker, 1);
+        worker.reset(socket, Loss::ServerReset);
+        wait_seconds(&mut worker, 3);
+        worker.finish_connect(0, OPEN);
+    }
+    assert_eq!((&*got(&worker, "a"), counts(&pool)), ("0123456789", (10, 10, 0)));
+}
+
+#[test]
+fn a_backlog_keeps_its_order_when_the_lone_server_fails_again() {
+    let (_, mut worker) = start("queue = 72", Source::Stream, &[REFUSING]);
+    send(&mut worker, "1234");
+    worker.send(0, &Lines::new(["5", "6"]));
+    worker.close_client(0);
+    wait(&mut worker, 100);
+    worker.finish_connect(0, STALLED);
+    worker.settle();
+    worker.reset(0, Loss::Local);
+    wait_seconds(&mut worker, 1);
+    open_all(&mut worker);
+    assert_eq!(got(&worker, "a"), "123456");
+}
+
+#[test]
+fn a_mirror_does_not_wait_for_a_server_that_accepts_but_fails_its_checks() {
+    let (pool, mut worker) = start("health = { fall = 1 }", Source::Mirror, &[OPEN]);
+    pool.note_check(&pool.members()[0].server, &Err(ErrorKind::TimedOut.into()));
+    send(&mut worker, "1");
+    worker.close_client(0);
+    worker.with_sender(|sender, io| sender.set_retiring(io, true));
+    worker.settle();
+    assert_eq!((worker.is_closed(), pool.counters.get(Dropped::NoServer)), (true, 1));
 }
 
 #[test]
