@@ -8,7 +8,7 @@ use super::traffic::{
     Load, all_written, send_in_background, wait_for_received, wait_for_state, wait_until_drained,
     wait_until_paused,
 };
-use super::traffic::{next_datagram, udp_socket};
+use super::traffic::{dropped, next_datagram, udp_socket};
 use super::{assert_share, per_frame_config, start_with_collectors};
 use crate::support::{Daemon, KIB, MIB, Server, count, wait_until};
 
@@ -26,15 +26,15 @@ fn a_server_restarted_under_load_truncates_no_frame_and_regains_its_share() {
     wait_until("its share to return", || collectors[1].line_count() > before_stop + 3000);
     let sent = load.stop();
 
-    // The only missing frames are those written to the stopped server that it had not read.
-    let unread = written_before_stop - before_stop;
-    wait_for_lines(&collectors, sent - unread);
-    let status = all_written(&daemon, sent);
-    for (index, missing) in [0, unread, 0].into_iter().enumerate() {
-        let got = collectors[index].line_count();
-        assert_eq!(status.servers[index].frames_written as usize, got + missing);
+    // The only missing frames are those that the stopped server had not acknowledged, or not read.
+    let status = wait_until_drained(&daemon, "out", sent);
+    assert_eq!(dropped(&status) as u64, count(&status.frames_dropped, "unacknowledged"));
+    let arrived = status.frames_written as usize + before_stop - written_before_stop;
+    wait_for_lines(&collectors, arrived);
+    for index in [0, 2] {
+        assert_eq!(status.servers[index].frames_written as usize, collectors[index].line_count());
     }
-    assert_eq!(numbers_at(&collectors).len(), sent - unread);
+    assert_eq!(numbers_at(&collectors).len(), arrived);
     let last = numbers_at([&collectors[1]]).into_iter().filter(|&number| number >= sent - 6000);
     assert_share(last.count(), 6000, 1.0 / 3.0, 0.05);
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::collector::{Collector, wait_for_lines};
 use super::numbered::{expect_each_once, numbered, numbers_at, numbers_in};
-use super::traffic::{Load, all_written, send_in_background, wait_until_paused};
+use super::traffic::*;
 use super::{list, per_frame_config, start_with_collectors};
-use crate::support::{Daemon, MIB, Server, random_bytes, wait_until};
+use crate::support::{Daemon, MIB, Server, count, random_bytes, wait_until};
 
 #[test]
 fn replies_are_dropped_whatever_they_hold() {
@@ -116,7 +116,9 @@ fn a_server_that_keeps_hanging_up_gets_no_frame_twice() {
         collectors[0].wait_until_closed();
         collectors[0].server.restart();
     }
-    let status = all_written(&daemon, load.stop());
+    let status = wait_until_drained(&daemon, "out", load.stop());
+    let unacknowledged = count(&status.frames_dropped, "unacknowledged");
+    assert_eq!(dropped(&status) as u64, unacknowledged);
     wait_for_lines([&collectors[1]], status.servers[1].frames_written as usize);
-    assert!(numbers_at(&collectors).len() as u64 <= status.frames_written);
+    assert!(numbers_at(&collectors).len() as u64 <= status.frames_written + unacknowledged);
 }
