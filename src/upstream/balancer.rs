@@ -28,7 +28,7 @@ pub enum Readiness {
 pub struct Cursor {
     turn: usize,
     /// For each hash slot, its owner's index plus one, or 0 until it is known. Empty if not cached.
-    owners: Vec<u32>,
+    owners: Vec<u16>,
 }
 
 pub struct Balancer {
@@ -158,19 +158,32 @@ impl Balancer {
         slot: Slot,
         readiness: impl Fn(usize) -> Readiness,
     ) -> Option<usize> {
-        let nodes = self.candidates.iter().map(|candidate| (candidate.index, candidate.node));
-        let mut owner = match cursor.owners.get_mut(usize::from(slot)) {
-            Some(cached @ 0) => {
-                *cached = slot_owner(slot, nodes.clone())? as u32 + 1;
-                *cached as usize - 1
-            }
-            Some(cached) => *cached as usize - 1,
-            None => slot_owner(slot, nodes.clone())?,
+        let owner = match cursor.owners.get(usize::from(slot)) {
+            Some(&cached) if cached > 0 => usize::from(cached) - 1,
+            _ => self.find_owner(cursor, slot)?,
         };
-        if readiness(owner) == Readiness::Skip {
-            owner = slot_owner(slot, nodes.filter(|node| readiness(node.0) != Readiness::Skip))?;
+        match readiness(owner) {
+            Readiness::Ready => Some(owner),
+            Readiness::Busy => None,
+            Readiness::Skip => {
+                let others = self.nodes().filter(|node| readiness(node.0) != Readiness::Skip);
+                slot_owner(slot, others).filter(|&other| readiness(other) == Readiness::Ready)
+            }
         }
-        (readiness(owner) == Readiness::Ready).then_some(owner)
+    }
+
+    #[inline(never)]
+    fn find_owner(&self, cursor: &mut Cursor, slot: Slot) -> Option<usize> {
+        let owner = slot_owner(slot, self.nodes())?;
+        if let Some(cached) = cursor.owners.get_mut(usize::from(slot)) {
+            // Small entries keep the table in the processor's cache. An index past them stays unknown.
+            *cached = u16::try_from(owner + 1).unwrap_or(0);
+        }
+        Some(owner)
+    }
+
+    fn nodes(&self) -> impl Iterator<Item = (usize, HashNode)> {
+        self.candidates.iter().map(|candidate| (candidate.index, candidate.node))
     }
 }
 

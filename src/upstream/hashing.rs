@@ -28,7 +28,7 @@ pub fn client_slot(client: Option<IpAddr>) -> Slot {
 }
 
 impl Key {
-    #[inline]
+    #[inline(always)]
     pub(super) fn slot(&self, payload: &[u8], client: Slot) -> Slot {
         let key = match self {
             Self::ClientIp => return client,

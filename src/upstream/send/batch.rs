@@ -50,8 +50,12 @@ impl Batch {
             Message::Frames(frames) => {
                 let mut batch = Self::new(Content::Frames(frames.framing));
                 batch.data.reserve_exact(frames.wire_runs().map(<[u8]>::len).sum());
-                batch.spans.reserve_exact(frames.len());
-                batch.append(frames.data, frames.spans.iter());
+                let copy = |span: &Span| {
+                    let moved = span.moved_to(batch.data.len());
+                    batch.data.extend_from_slice(&frames.data[span.wire()]);
+                    moved
+                };
+                batch.spans = frames.spans.iter().map(copy).collect();
                 batch
             }
         }
@@ -99,12 +103,11 @@ impl Batch {
     }
 
     /// The bytes of what is left, with its framing.
-    pub fn wire_len(&self) -> usize {
-        let spans = self.frames().spans;
-        match (spans.first(), spans.last()) {
-            (Some(first), Some(last)) => last.wire().end - first.wire().start,
-            _ if self.content == Content::Bytes => self.data.len(),
-            _ => 0,
+    pub fn wire(&self) -> &[u8] {
+        match (self.content, self.spans.get(self.next)) {
+            (Content::Bytes, _) => &self.data,
+            (_, Some(first)) => &self.data[first.wire().start..],
+            (_, None) => &[],
         }
     }
 
@@ -133,16 +136,11 @@ impl Batch {
         if spans.len() > 0 {
             self.ensure_memory();
         }
-        self.append(data, spans);
-    }
-
-    #[inline]
-    fn append<'a>(&mut self, data: &[u8], spans: impl ExactSizeIterator<Item = &'a Span>) {
         // In a local, the buffer's length stays in a register.
         let mut bytes = std::mem::take(&mut self.data);
         self.spans.extend(spans.map(|span| {
             let moved = span.moved_to(bytes.len());
-            bytes.extend_from_slice(&data[span.wire()]);
+            append_frame(&mut bytes, data, span);
             moved
         }));
         self.data = bytes;
@@ -203,6 +201,21 @@ impl Batch {
     #[inline(never)]
     fn take_pooled_memory(&mut self) {
         *self = Self { content: self.content, ..buffer_pool::take() };
+    }
+}
+
+/// Most frames are short, and calling `memcpy` for one costs more than the copy. So a block of fixed
+/// size is copied inline, and what lies beyond the frame is cut off again.
+#[inline(always)]
+fn append_frame(bytes: &mut Vec<u8>, data: &[u8], span: &Span) {
+    const BLOCK: usize = 128;
+    let (frame, length) = (span.wire(), bytes.len());
+    match data[frame.start..].first_chunk::<BLOCK>() {
+        Some(block) if frame.len() <= BLOCK => {
+            bytes.extend_from_slice(block);
+            bytes.truncate(length + frame.len());
+        }
+        _ => bytes.extend_from_slice(&data[frame]),
     }
 }
 

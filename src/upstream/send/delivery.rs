@@ -17,7 +17,7 @@ use crate::upstream::server::Server;
 /// The kernel reports no acknowledgement by itself, so it is asked this often.
 pub const ACK_INTERVAL: Duration = Duration::from_millis(100);
 /// It is also asked after this many bytes, which bounds what is remembered of acknowledged frames.
-const ACK_BYTES: u64 = 64 << 10;
+const ACK_BYTES: u64 = 512 << 10;
 
 pub struct Delivery {
     server: Arc<Server>,
@@ -26,7 +26,7 @@ pub struct Delivery {
     /// Frames that the kernel has taken from a TCP connection. Its send buffer bounds them.
     unacknowledged: InFlight,
     resends: bool,
-    /// When the kernel was last asked, and how much it had taken by then.
+    /// When the silence was last measured, and how much the kernel had taken when it was last asked.
     last_check: (Instant, u64),
     watch: AckWatch,
     silence: Duration,
@@ -69,7 +69,7 @@ impl Delivery {
         self.silence
     }
 
-    /// When the kernel was last asked, or else when there began to be something to ask about.
+    /// When the silence was last measured, or else when there began to be something to ask about.
     pub fn last_check(&self) -> Instant {
         self.last_check.0
     }
@@ -102,7 +102,8 @@ impl Delivery {
         if self.server.address.is_tcp() {
             self.unwritten.move_through(output.written, &mut self.unacknowledged);
             if output.written - self.last_check.1 >= ACK_BYTES {
-                self.check_acks(io, pool, channel);
+                self.last_check.1 = output.written;
+                self.confirm(pool, io.progress(channel));
             }
             if !self.resends {
                 self.unacknowledged.release_bytes();

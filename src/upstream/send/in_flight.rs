@@ -74,7 +74,7 @@ impl InFlight {
     pub fn push(&mut self, batch: Batch, before: Output) {
         // The connection's handlers may have queued a heartbeat ahead of it.
         let start = before.written + before.queued as u64;
-        self.keep(Sent { start, end: start + batch.wire_len() as u64, batch });
+        self.keep(Sent { start, end: start + batch.wire().len() as u64, batch });
     }
 
     /// Frees the bytes of every batch, and keeps only where their frames end.
@@ -119,7 +119,7 @@ impl InFlight {
         };
         let whole = sent.batch.frames_within((offset - sent.start) as usize);
         sent.batch.consume(whole);
-        sent.start = sent.end - sent.batch.wire_len() as u64;
+        sent.start = sent.end - sent.batch.wire().len() as u64;
         self.kept_count -= whole;
         frames + whole
     }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use crate::engine::{AckState, Channel, ChannelId, FramingId, Message};
+use super::batch::Batch;
+use crate::engine::{AckState, Channel, ChannelId, Frames, FramingId};
 use crate::stats::CloseReason;
 use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::pool::Pool;
@@ -88,12 +89,15 @@ pub trait Io {
 
     /// `None` once the connection has gone.
     fn output(&self, channel: ChannelId) -> Option<Output>;
+    /// The part of [`Self::ack_state`] that takes only one system call.
+    fn progress(&self, channel: ChannelId) -> Progress;
     /// This takes system calls. Connections other than TCP have nothing unacknowledged.
     fn ack_state(&self, channel: ChannelId) -> AckState;
     /// Stops the kernel from giving up on a silent peer, or lets it again.
     fn set_waits_for_ever(&mut self, channel: ChannelId, waits: bool);
     /// Gives the kernel as much as it takes now, and queues the rest.
-    fn write(&mut self, channel: ChannelId, message: Message<'_>);
+    fn write(&mut self, channel: ChannelId, batch: &Batch);
+    fn write_datagrams(&mut self, channel: ChannelId, datagrams: Frames<'_>);
     /// Closes in order, after what is queued has been written.
     fn close(&mut self, channel: ChannelId, reason: CloseReason);
     /// Resets the connection, so that nothing more of it reaches the server.
@@ -104,9 +108,4 @@ pub trait Io {
     fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId);
     /// Tells a paused client to offer its frames again.
     fn wake_client(&mut self, client: ChannelId);
-
-    fn progress(&self, channel: ChannelId) -> Progress {
-        let written = self.output(channel).unwrap_or_default().written;
-        Progress { written, unacknowledged: self.ack_state(channel).unacknowledged }
-    }
 }

@@ -9,7 +9,7 @@ use super::delivery::Delivery;
 use super::frame_queue::FrameQueue;
 use super::io::{Io, LinkId, Progress};
 use super::reconnect::{Loss, Reconnect};
-use crate::engine::{ChannelId, Message, buffer_pool};
+use crate::engine::{ChannelId, buffer_pool};
 use crate::stats::CloseReason;
 use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::frame_encoder::pack_lines;
@@ -275,10 +275,10 @@ impl Link {
                 Some(most) => {
                     let mut datagrams = buffer_pool::take();
                     let packed = pack_lines(batch.frames(), most, &mut datagrams);
-                    io.write(channel, Message::Frames(packed));
+                    io.write_datagrams(channel, packed);
                     buffer_pool::give(datagrams);
                 }
-                None => io.write(channel, batch.message()),
+                None => io.write(channel, &batch),
             }
             self.delivery.push(batch, before, io.now());
             self.confirm_written(io, pool);

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::batch::Batch;
 use super::io::{ConnectRequest, Io, Output, Progress, SenderKey};
 use super::link_handlers::{LinkEvents, discard_replies};
 use super::producer::SharedSender;
@@ -12,7 +13,7 @@ use super::reconnect::Loss;
 use super::registry::{self, with_sender};
 use super::sender::Sender;
 use crate::engine::{
-    AckState, Channel, ChannelId, CloseMode, EventLoop, Message, Pipeline, TurnEnd,
+    AckState, Channel, ChannelId, CloseMode, EventLoop, Frames, Message, Pipeline, TurnEnd,
 };
 use crate::stats::CloseReason;
 use crate::upstream::connect::dial::{ConnectHandle, Dial};
@@ -22,6 +23,10 @@ use crate::upstream::server::Server;
 
 /// The user event that tells a paused client to offer its frames again.
 pub struct RoomAvailable;
+
+/// The attribute of a stream link whose only outbound handler is the inherited framer. That would just
+/// walk over frames that are encoded already.
+struct NeedsNoHandler;
 
 impl TurnEnd for SharedSender {
     fn turn_end(self: Rc<Self>, event_loop: &mut EventLoop) {
@@ -58,6 +63,7 @@ impl Io for EventLoop {
         let ConnectRequest { sender: key, link, member, .. } = request;
         let (pool, handlers) = (request.pool.clone(), request.handlers.clone());
         let is_datagram = request.server_list.options.is_datagram();
+        let needs_no_handler = !is_datagram && request.server_list.protocol.is_none();
         let handle = ConnectHandle::default();
         let dial = Dial {
             pool: pool.clone(),
@@ -74,6 +80,9 @@ impl Io for EventLoop {
                 discard_replies(&mut pipeline, &pool);
                 pipeline.add("link", LinkEvents::new(key, link));
                 dialled.start(event_loop, pipeline);
+                if needs_no_handler && let Some(channel) = event_loop.channel_mut(dialled.id) {
+                    channel.attributes_mut().add(NeedsNoHandler);
+                }
                 let peer = event_loop.channel(dialled.id).and_then(|channel| channel.peer().0);
                 // Only now, so that no frame is written before the handlers are in place.
                 with_sender(event_loop, key, |sender, io| {
@@ -99,6 +108,10 @@ impl Io for EventLoop {
         monitor::eject(self, pool, server, error);
     }
 
+    fn progress(&self, channel: ChannelId) -> Progress {
+        self.channel(channel).map(Progress::from).unwrap_or_default()
+    }
+
     fn ack_state(&self, channel: ChannelId) -> AckState {
         self.channel(channel).map(Channel::ack_state).unwrap_or_default()
     }
@@ -116,8 +129,16 @@ impl Io for EventLoop {
         })
     }
 
-    fn write(&mut self, channel: ChannelId, message: Message<'_>) {
-        EventLoop::write(self, channel, message);
+    fn write(&mut self, channel: ChannelId, batch: &Batch) {
+        match self.channel(channel).and_then(Channel::attribute::<NeedsNoHandler>) {
+            Some(_) => self.write_at_head(channel, Message::Bytes(batch.wire())),
+            None => EventLoop::write(self, channel, batch.message()),
+        }
+        self.flush_now(channel);
+    }
+
+    fn write_datagrams(&mut self, channel: ChannelId, datagrams: Frames<'_>) {
+        EventLoop::write(self, channel, Message::Frames(datagrams));
         self.flush_now(channel);
     }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::engine::{AckState, ChannelId, Message};
+use crate::engine::{AckState, ChannelId, Frames};
 use crate::stats::CloseReason;
-use crate::upstream::send::io::{ConnectRequest, Io, LinkId, Output, SenderKey};
+use crate::upstream::send::batch::Batch;
+use crate::upstream::send::io::{ConnectRequest, Io, LinkId, Output, Progress, SenderKey};
 use crate::upstream::{ConnectHandle, Pool, Server};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,6 +102,13 @@ impl FakeIo {
         ChannelId::numbered(self.sockets.len() - 1)
     }
 
+    pub fn write_bytes(&mut self, channel: ChannelId, bytes: &[u8]) {
+        let socket = &mut self.sockets[channel.number()];
+        assert_eq!(socket.state, SocketState::Open, "a write to a connection that has ended");
+        socket.queued.extend_from_slice(bytes);
+        self.widen(channel.number(), 0);
+    }
+
     /// The server reads, so that the kernel takes `bytes` more.
     pub fn widen(&mut self, socket: usize, bytes: usize) {
         let socket = &mut self.sockets[socket];
@@ -161,6 +169,11 @@ impl Io for FakeIo {
         pool.eject(server, error);
     }
 
+    fn progress(&self, channel: ChannelId) -> Progress {
+        let written = self.sockets[channel.number()].written.len() as u64;
+        Progress { written, unacknowledged: self.ack_state(channel).unacknowledged }
+    }
+
     fn ack_state(&self, channel: ChannelId) -> AckState {
         let socket = &self.sockets[channel.number()];
         let unacknowledged = socket.written.len() - socket.acknowledged;
@@ -184,16 +197,12 @@ impl Io for FakeIo {
         })
     }
 
-    fn write(&mut self, channel: ChannelId, message: Message<'_>) {
-        let socket = &mut self.sockets[channel.number()];
-        assert_eq!(socket.state, SocketState::Open, "a write to a connection that has ended");
-        match message {
-            Message::Bytes(bytes) => socket.queued.extend_from_slice(bytes),
-            Message::Frames(frames) => {
-                frames.wire_runs().for_each(|run| socket.queued.extend_from_slice(run))
-            }
-        }
-        self.widen(channel.number(), 0);
+    fn write(&mut self, channel: ChannelId, batch: &Batch) {
+        self.write_bytes(channel, batch.wire());
+    }
+
+    fn write_datagrams(&mut self, channel: ChannelId, datagrams: Frames<'_>) {
+        datagrams.payloads().for_each(|datagram| self.write_bytes(channel, datagram));
     }
 
     fn close(&mut self, channel: ChannelId, _: CloseReason) {

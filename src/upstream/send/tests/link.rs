@@ -4,7 +4,7 @@ use std::time::Duration;
 use super::fake_io::FakeIo;
 use super::{Lines, counts, new_pool, options};
 use crate::engine::{ChannelId, FramingId, Message};
-use crate::upstream::send::io::{Io, Progress};
+use crate::upstream::send::io::Progress;
 use crate::upstream::send::link::Link;
 use crate::upstream::send::reconnect::Loss;
 use crate::upstream::{ConnectHandle, Pool};
@@ -41,7 +41,7 @@ fn a_connection_that_ends_at_any_byte_returns_the_unfinished_frames_whole() {
     for heartbeat in [&b""[..], b"ping\n"] {
         for window in 0..heartbeat.len() + 12 {
             let (mut io, pool, mut link) = open_link(window);
-            io.write(ChannelId::numbered(0), Message::Bytes(heartbeat));
+            io.write_bytes(ChannelId::numbered(0), heartbeat);
             link.write(&mut io, &pool);
             link.lost(
                 &pool,
