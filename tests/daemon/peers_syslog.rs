@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::support::{Launch, wait_for};
+use crate::support::{Launch, wait_for, wait_until};
 
 /// Listens on three loopback ports, and writes each message that it gets on a line of its own.
 struct Rsyslog {
@@ -101,5 +101,6 @@ fn logger_arrives_intact_at_rsyslogd() {
     arrived.sort();
     expected.sort();
     assert_eq!(arrived, expected);
+    wait_until("the acknowledgements", || daemon.upstream("collectors").frames_queued == 0);
     assert!(daemon.upstream("collectors").servers.iter().all(|server| server.frames_written > 40));
 }
