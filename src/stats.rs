@@ -80,6 +80,9 @@ counters! {
     Kernel = "kernel",
     /// Its connection ended before the server had acknowledged it.
     Unacknowledged = "unacknowledged",
+    /// Newer frames needed its place in a queue.
+    Evicted = "evicted",
+    NoRoute = "no_route",
 }
 
 counters! {

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use super::failure::Failure;
 use crate::config::{ListenerPlan, Source, UpstreamPlan};
 use crate::handlers::{Entries, Entry, Target};
-use crate::upstream::{Balance, Failback, OnDown, ServerOptions, Unavailable};
+use crate::upstream::{Balance, Failback, OnDown, QueuePolicy, ServerOptions, Unavailable};
 
 pub fn run(source: &Source) -> Result<(), Failure> {
     let plan = source.load()?;
@@ -89,8 +89,12 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
             Balance::Hash => format!("hash of {}", options.key),
             balance => balance.to_string(),
         }),
+        options.ring.is_graphite().then(|| format!("ring {}", options.ring)),
+        (options.replicas > 1).then(|| format!("{} replicas", options.replicas)),
         options.health.as_ref().map(|health| format!("checked every {}", health.interval)),
         (options.unavailable == Unavailable::Queue).then(|| "queues for a down server".into()),
+        (options.when_full != QueuePolicy::Pause)
+            .then(|| format!("{} when full", options.when_full)),
         (options.on_down == OnDown::Close).then(|| "closes a down server's connections".into()),
         (options.failback == Failback::Manual).then(|| "manual failback".into()),
         options.send_proxy.map(|version| format!("PROXY {version}")),
@@ -108,6 +112,7 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
 fn server_label(server: &ServerOptions) -> String {
     let notes = [
         server.name.as_ref().map(|name| format!("named {name}")),
+        server.instance.as_ref().map(|instance| format!("instance {instance}")),
         (server.weight != 1).then(|| format!("weight {}", server.weight)),
         server.backup.then(|| "backup".into()),
         server.expand.then(|| "each of its addresses".into()),

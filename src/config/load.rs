@@ -144,8 +144,9 @@ fn warn_of_unused(
             let message = "`queue` has no effect without `per = \"frame\"` or a `mirror`";
             report.warn(queue.key_span(), message);
         }
-        if let Some(resend) = node.get("resend").filter(|_| !usage.has_senders) {
-            report.warn(resend.key_span(), "`resend` has no effect without `per = \"frame\"`");
+        for key in ["resend", "when_full"].into_iter().filter(|_| !usage.has_senders) {
+            let message = format!("`{key}` has no effect without `per = \"frame\"`");
+            node.get(key).into_iter().for_each(|set| report.warn(set.key_span(), &message));
         }
         framer_use::check_upstream(plan, usage.has_replies, report);
     }

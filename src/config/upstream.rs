@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 
 use super::plan::UpstreamPlan;
+use super::ring;
 use super::table::{self, Table};
 use crate::document::{Node, Report};
 use crate::handlers::{Destinations, Flow, Place, check_handlers};
@@ -20,9 +21,11 @@ pub(super) fn read<'a>(
     table::require(node, "servers", report);
     check_servers(&options, node, report);
     if options.balance != Balance::Hash && !report.has_error_at(node, "balance") {
-        table::refuse(node, "key", "`balance = \"hash\"`", report);
-        table::refuse(node, "unavailable", "`balance = \"hash\"`", report);
+        for key in ["key", "ring", "replicas", "unavailable"] {
+            table::refuse(node, key, "`balance = \"hash\"`", report);
+        }
     }
+    ring::finish(&mut options, node, report);
     let are_known = !options.servers.is_empty() && !report.has_error_at(node, "servers");
     if are_known {
         check_backups(&options, node, report);

@@ -1,6 +1,9 @@
 //! Chooses a server by weight, load or key. Connections, senders and dry runs all choose here.
 
-use super::hashing::{HashNode, SLOTS, Slot, slot_owner};
+use std::sync::Arc;
+
+use super::carbon_ring::CarbonRing;
+use super::hashing::{HashNode, KeyHash, SLOTS, Slot, slot_owner};
 use super::options::Balance;
 use super::schedule::Schedule;
 
@@ -11,6 +14,16 @@ pub struct Candidate {
     pub index: usize,
     pub weight: u32,
     pub node: HashNode,
+}
+
+/// How a server is chosen among any candidates.
+#[derive(Clone, Default)]
+pub struct Strategy {
+    pub balance: Balance,
+    /// `None` for rendezvous hashing. A ring has the servers that are no candidates too.
+    pub ring: Option<Arc<CarbonRing>>,
+    /// How many servers get a key besides its owner.
+    pub further_replicas: usize,
 }
 
 /// Whether a candidate can take what is being balanced.
@@ -27,25 +40,28 @@ pub enum Readiness {
 #[derive(Default)]
 pub struct Cursor {
     turn: usize,
-    /// For each hash slot, its owner's index plus one, or 0 until it is known. Empty if not cached.
+    /// For each hash slot, the index plus one of each of its servers, or 0 until they are known.
+    /// Empty if not cached.
     owners: Vec<u16>,
 }
 
 pub struct Balancer {
-    balance: Balance,
+    strategy: Strategy,
     /// In the order of their indexes.
     candidates: Vec<Candidate>,
     schedule: Schedule,
 }
 
 impl Balancer {
-    pub fn new(balance: Balance, candidates: Vec<Candidate>) -> Self {
+    pub fn new(strategy: Strategy, candidates: Vec<Candidate>) -> Self {
         let schedule = Schedule::new(candidates.iter().map(|it| (it.index, it.weight)));
-        Self { balance, candidates, schedule }
+        Self { strategy, candidates, schedule }
     }
 
-    pub fn is_built_from(&self, balance: Balance, candidates: &[Candidate]) -> bool {
-        self.balance == balance && self.candidates == candidates
+    pub fn is_built_from(&self, strategy: &Strategy, candidates: &[Candidate]) -> bool {
+        let identity =
+            |it: &Strategy| (it.balance, it.ring.as_ref().map(Arc::as_ptr), it.further_replicas);
+        identity(&self.strategy) == identity(strategy) && self.candidates == candidates
     }
 
     pub fn is_empty(&self) -> bool {
@@ -64,25 +80,54 @@ impl Balancer {
     /// A cursor for many choices, which goes on from the turn of another balancer's cursor. It caches
     /// the slots' owners, so that a choice costs the same with any number of servers.
     pub fn cursor_after(&self, previous: &Cursor) -> Cursor {
-        let owners = if self.balance == Balance::Hash { vec![0; SLOTS] } else { Vec::new() };
+        let Strategy { balance, ring, further_replicas } = &self.strategy;
+        let has_slots =
+            *balance == Balance::Hash && !matches!(ring.as_deref(), Some(CarbonRing::Buckets(_)));
+        let owners = vec![0; if has_slots { SLOTS * (1 + further_replicas) } else { 0 }];
         Cursor { owners, ..self.cursor_at(previous.turn) }
     }
 
     /// One server, or `None` if the caller must wait. Under `all` the servers simply take turns:
-    /// a caller that copies to every one uses [`Self::indexes`].
+    /// a caller that makes copies uses [`Self::indexes`] or [`Self::replicas`].
     #[inline]
     pub fn pick(
         &self,
         cursor: &mut Cursor,
-        slot: impl FnOnce() -> Slot,
+        hash: impl FnOnce() -> KeyHash,
         readiness: impl Fn(usize) -> Readiness,
         load: impl Fn(usize) -> usize,
     ) -> Option<usize> {
-        match self.balance {
+        match self.strategy.balance {
             Balance::RoundRobin | Balance::All => self.next_in_turn(cursor, readiness),
             Balance::LeastConnections => self.least_loaded(cursor, readiness, load),
-            Balance::Hash => self.owner(cursor, slot(), readiness),
+            Balance::Hash => self.ready_owner(cursor, hash(), readiness),
         }
+    }
+
+    /// The server of a key, for a caller that makes no replicas.
+    #[inline(always)]
+    pub fn owner(&self, cursor: &mut Cursor, hash: KeyHash) -> Option<usize> {
+        match cursor.owners.get(hash as usize) {
+            Some(&cached) if cached > 0 => Some(usize::from(cached) - 1),
+            _ => self.find_owner(cursor, hash),
+        }
+    }
+
+    /// Puts the servers of a key into `servers`, its owner first.
+    #[inline]
+    pub fn replicas(&self, cursor: &mut Cursor, hash: KeyHash, servers: &mut Vec<usize>) {
+        let stride = 1 + self.strategy.further_replicas;
+        let count = stride.min(self.candidates.len());
+        let cached = cursor.owners.chunks_exact_mut(stride).nth(hash as usize);
+        let cached = cached.map_or(&mut [][..], |cached| &mut cached[..count]);
+        servers.clear();
+        if !cached.is_empty() && !cached.contains(&0) {
+            return servers.extend(cached.iter().map(|&entry| usize::from(entry) - 1));
+        }
+        while servers.len() < count {
+            servers.extend(self.first_for(hash, |index| !servers.contains(&index)));
+        }
+        cached.iter_mut().zip(servers).for_each(|(entry, server)| *entry = cache_entry(*server));
     }
 
     /// The server whose turn it is.
@@ -152,39 +197,48 @@ impl Balancer {
     }
 
     #[inline]
-    fn owner(
+    fn ready_owner(
         &self,
         cursor: &mut Cursor,
-        slot: Slot,
+        hash: KeyHash,
         readiness: impl Fn(usize) -> Readiness,
     ) -> Option<usize> {
-        let owner = match cursor.owners.get(usize::from(slot)) {
-            Some(&cached) if cached > 0 => usize::from(cached) - 1,
-            _ => self.find_owner(cursor, slot)?,
-        };
+        let owner = self.owner(cursor, hash)?;
         match readiness(owner) {
             Readiness::Ready => Some(owner),
             Readiness::Busy => None,
-            Readiness::Skip => {
-                let others = self.nodes().filter(|node| readiness(node.0) != Readiness::Skip);
-                slot_owner(slot, others).filter(|&other| readiness(other) == Readiness::Ready)
-            }
+            Readiness::Skip => self
+                .first_for(hash, |index| readiness(index) != Readiness::Skip)
+                .filter(|&other| readiness(other) == Readiness::Ready),
         }
     }
 
     #[inline(never)]
-    fn find_owner(&self, cursor: &mut Cursor, slot: Slot) -> Option<usize> {
-        let owner = slot_owner(slot, self.nodes())?;
-        if let Some(cached) = cursor.owners.get_mut(usize::from(slot)) {
-            // Small entries keep the table in the processor's cache. An index past them stays unknown.
-            *cached = u16::try_from(owner + 1).unwrap_or(0);
+    fn find_owner(&self, cursor: &mut Cursor, hash: KeyHash) -> Option<usize> {
+        let owner = self.first_for(hash, |_| true)?;
+        if let Some(cached) = cursor.owners.get_mut(hash as usize) {
+            *cached = cache_entry(owner);
         }
         Some(owner)
     }
 
-    fn nodes(&self) -> impl Iterator<Item = (usize, HashNode)> {
-        self.candidates.iter().map(|candidate| (candidate.index, candidate.node))
+    /// The first candidate in a key's order of servers that `is_wanted`.
+    fn first_for(&self, hash: KeyHash, is_wanted: impl Fn(usize) -> bool) -> Option<usize> {
+        let mut wanted = self.candidates.iter().filter(|candidate| is_wanted(candidate.index));
+        let Some(ring) = &self.strategy.ring else {
+            return slot_owner(hash as Slot, wanted.map(|it| (it.index, it.node)));
+        };
+        let is_candidate =
+            |index| self.candidates.binary_search_by_key(&index, |it| it.index).is_ok();
+        // A server that has lost all its positions to others is still better than none.
+        ring.find(hash, |index| is_candidate(index) && is_wanted(index))
+            .or_else(|| wanted.next().map(|candidate| candidate.index))
     }
+}
+
+/// Small entries keep the table in the processor's cache. An index past them stays unknown.
+fn cache_entry(index: usize) -> u16 {
+    u16::try_from(index + 1).unwrap_or(0)
 }
 
 #[cfg(test)]
@@ -198,7 +252,10 @@ mod tests {
             weight,
             node: HashNode::new(&index.to_string(), weight),
         };
-        Balancer::new(balance, weights.iter().enumerate().map(candidate).collect())
+        Balancer::new(
+            Strategy { balance, ..Strategy::default() },
+            weights.iter().enumerate().map(candidate).collect(),
+        )
     }
 
     fn picks(balancer: &Balancer, states: [(Readiness, usize); 3]) -> Vec<Option<usize>> {

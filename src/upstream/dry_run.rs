@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::balancer::Readiness;
 use super::frame_encoder::FrameEncoder;
-use super::hashing::{Slot, client_slot};
+use super::hashing::{KeyHash, Slot, client_slot};
 use super::options::Balance;
 use super::pool::Pool;
 use super::server_list::{HealthSnapshot, ServerProtocol};
@@ -29,7 +29,7 @@ impl DryRun {
         per_frame: bool,
     ) -> Self {
         let (snapshot, client) = (pool.snapshot(), client_slot(client));
-        let chosen = if per_frame { None } else { pick(pool, &snapshot, client) };
+        let chosen = if per_frame { None } else { pick(pool, &snapshot, client.into()) };
         let encoder = Some(FrameEncoder::new(&snapshot.server_list, inherited))
             .filter(FrameEncoder::carries_frames);
         Self { pool: pool.clone(), snapshot, client, chosen, encoder }
@@ -55,10 +55,13 @@ impl DryRun {
         let indexes = match (self.chosen, options.balance) {
             (Some(chosen), _) => vec![chosen],
             (None, Balance::All) => self.snapshot.balancer.indexes().collect(),
-            (None, _) => {
-                let slot = options.key.slot(&data[span.payload()], self.client);
-                Vec::from_iter(pick(&self.pool, &self.snapshot, slot))
+            (None, Balance::Hash) => {
+                let (balancer, mut servers) = (&self.snapshot.balancer, Vec::new());
+                let hash = options.hash_of(&data[span.payload()], self.client);
+                balancer.replicas(&mut balancer.cursor_at(0), hash, &mut servers);
+                servers
             }
+            (None, _) => Vec::from_iter(pick(&self.pool, &self.snapshot, KeyHash::default())),
         };
         let members = &self.snapshot.server_list.members;
         Ok(indexes.into_iter().map(|index| members[index].server.identity()).collect())
@@ -66,7 +69,7 @@ impl DryRun {
 }
 
 /// Nothing is sent, so every server is ready and has no load.
-fn pick(pool: &Pool, snapshot: &HealthSnapshot, slot: Slot) -> Option<usize> {
+fn pick(pool: &Pool, snapshot: &HealthSnapshot, hash: KeyHash) -> Option<usize> {
     let mut cursor = snapshot.balancer.cursor_at(pool.take_turn());
-    snapshot.balancer.pick(&mut cursor, || slot, |_| Readiness::Ready, |_| 0)
+    snapshot.balancer.pick(&mut cursor, || hash, |_| Readiness::Ready, |_| 0)
 }

@@ -8,7 +8,9 @@ use std::net::IpAddr;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::carbon_ring::{fnv1a_64, fnv1a_position, md5_position};
 use super::key::Key;
+use super::options::{Ring, UpstreamOptions};
 
 pub type Slot = u16;
 pub const SLOTS: usize = 1 << Slot::BITS;
@@ -27,24 +29,41 @@ pub fn client_slot(client: Option<IpAddr>) -> Slot {
     }
 }
 
-impl Key {
+/// What a ring makes of a key: a [`Slot`], except for the jump hash.
+pub type KeyHash = u64;
+
+impl Ring {
     #[inline(always)]
-    pub(super) fn slot(&self, payload: &[u8], client: Slot) -> Slot {
-        let key = match self {
-            Self::ClientIp => return client,
-            Self::Until(until) => match **until {
+    pub(super) fn hash(self, key: &[u8]) -> KeyHash {
+        match self {
+            Self::Rendezvous => slot_of(key).into(),
+            Self::CarbonCh => md5_position(key).into(),
+            Self::Fnv1aCh => fnv1a_position(key).into(),
+            Self::JumpFnv1aCh => fnv1a_64(key),
+        }
+    }
+}
+
+impl UpstreamOptions {
+    #[inline(always)]
+    pub(super) fn hash_of(&self, payload: &[u8], client: Slot) -> KeyHash {
+        let key = match &self.key {
+            Key::ClientIp => return client.into(),
+            Key::Until(until) => match **until {
+                // carbon-c-relay leaves out a metric's tags.
+                [b' '] if self.ring.is_graphite() => memchr::memchr2(b' ', b';', payload),
                 [byte] => memchr::memchr(byte, payload),
                 _ => memchr::memmem::find(payload, until),
             }
             .map(|end| &payload[..end]),
-            Self::Slice { offset, length } => payload.get(*offset..offset + length),
-            Self::Regex(pattern) => pattern
+            Key::Slice { offset, length } => payload.get(*offset..offset + length),
+            Key::Regex(pattern) => pattern
                 .0
                 .captures(payload)
                 .and_then(|groups| groups.get(1))
                 .map(|group| group.as_bytes()),
         };
-        slot_of(key.unwrap_or(payload))
+        self.ring.hash(key.unwrap_or(payload))
     }
 }
 
@@ -186,7 +205,8 @@ mod tests {
             (regex.clone(), "x user=ann y", "ann"),
             (regex, "nobody", "nobody"),
         ] {
-            assert_eq!(key.slot(payload.as_bytes(), 0), slot_of(part.as_bytes()), "{payload}");
+            let hash = UpstreamOptions { key, ..Default::default() }.hash_of(payload.as_bytes(), 0);
+            assert_eq!(hash, KeyHash::from(slot_of(part.as_bytes())), "{payload}");
         }
     }
 }

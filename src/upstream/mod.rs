@@ -1,6 +1,7 @@
 //! Groups of servers: balancing, health, name resolution, dialling, and sending frames.
 
 mod balancer;
+mod carbon_ring;
 mod connect;
 mod disconnect;
 mod dry_run;
@@ -25,8 +26,8 @@ pub use dry_run::DryRun;
 pub use key::Key;
 pub use network::Network;
 pub use options::{
-    Balance, Failback, HealthOptions, OnDown, ProxyVersion, ServerOptions, Unavailable,
-    UpstreamOptions,
+    Balance, Failback, HealthOptions, OnDown, ProxyVersion, QueuePolicy, Ring, ServerOptions,
+    Unavailable, UpstreamOptions,
 };
 pub use pool::Pool;
 pub use server::Server;

@@ -8,6 +8,7 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use super::carbon_ring::CarbonNode;
 use super::key::Key;
 use crate::engine::MAX_DATAGRAM;
 use crate::values::{
@@ -24,9 +25,15 @@ pub struct UpstreamOptions {
     pub servers: List<ServerOptions>,
     /// How a server is chosen for each connection or frame.
     pub balance: Balance,
-    /// What `balance = "hash"` hashes.
+    /// What `balance = "hash"` hashes. Graphite's rings hash the metric's name unless it is set.
     pub key: Key,
-    /// What `balance = "hash"` does with the keys of a server that is down.
+    /// How `balance = "hash"` maps keys to servers.
+    pub ring: Ring,
+    /// How many different servers `balance = "hash"` sends each frame to.
+    #[serde(deserialize_with = "within::<1, 64, _, _>")]
+    pub replicas: u32,
+    /// What `balance = "hash"` does with the keys of a server that is down. With Graphite's rings
+    /// it is `queue` unless set.
     pub unavailable: Unavailable,
     /// Whether traffic leaves the backups once a primary server is up again.
     pub failback: Failback,
@@ -42,6 +49,8 @@ pub struct UpstreamOptions {
     /// It also limits what the copies of a `mirror` with `per = "connection"` hold together.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub queue: Size,
+    /// With `per = "frame"`, what happens when a frame finds its queue full.
+    pub when_full: QueuePolicy,
     /// With `per = "frame"`: when a TCP connection ends, sends the frames that its server had not
     /// acknowledged again, instead of dropping them. A server may then get a frame twice.
     pub resend: bool,
@@ -65,6 +74,8 @@ impl Default for UpstreamOptions {
             servers: List::default(),
             balance: Balance::default(),
             key: Key::default(),
+            ring: Ring::default(),
+            replicas: 1,
             unavailable: Unavailable::default(),
             failback: Failback::default(),
             on_down: OnDown::default(),
@@ -72,6 +83,7 @@ impl Default for UpstreamOptions {
             health: None,
             dns_refresh: Period::seconds(30),
             queue: Size(4 * MIB),
+            when_full: QueuePolicy::default(),
             resend: false,
             max_datagram: None,
             send_proxy: None,
@@ -88,12 +100,17 @@ impl From<ServerOptions> for UpstreamOptions {
 }
 
 impl UpstreamOptions {
-    /// Whether the servers are UDP.
     /// Whether the frames for a server that is down wait for it, instead of going to the others.
     pub(super) fn waits_for_own_server(&self) -> bool {
         self.balance == Balance::All || self.unavailable == Unavailable::Queue
     }
 
+    /// Whether a frame goes to several servers, each of which has a copy that no other may get.
+    pub(super) fn makes_copies(&self) -> bool {
+        self.balance == Balance::All || self.replicas > 1
+    }
+
+    /// Whether the servers are UDP.
     pub fn is_datagram(&self) -> bool {
         self.servers.first().is_some_and(|server| server.address.is_datagram())
     }
@@ -126,6 +143,40 @@ choice! {
         Hash = "hash",
         /// Each frame to every server.
         All = "all",
+    }
+}
+
+choice! {
+    #[derive(Default)]
+    pub enum Ring {
+        /// Weighted rendezvous hashing.
+        #[default]
+        Rendezvous = "rendezvous",
+        /// Graphite's ring of MD5 positions, by host and instance.
+        CarbonCh = "carbon_ch",
+        /// Graphite's ring of FNV-1a positions, by instance or else by host and port.
+        Fnv1aCh = "fnv1a_ch",
+        /// Graphite's jump hash, over the servers in the order of their instances.
+        JumpFnv1aCh = "jump_fnv1a_ch",
+    }
+}
+
+impl Ring {
+    pub fn is_graphite(self) -> bool {
+        self != Self::Rendezvous
+    }
+}
+
+choice! {
+    #[derive(Default)]
+    pub enum QueuePolicy {
+        /// A stream client is paused. Datagrams and a mirror's copies are dropped.
+        #[default]
+        Pause = "pause",
+        /// The frame is dropped.
+        DropNewest = "drop_newest",
+        /// The frame is queued, and the oldest frames of that queue are dropped.
+        DropOldest = "drop_oldest",
     }
 }
 
@@ -205,6 +256,7 @@ impl Default for HealthOptions {
 pub struct ServerOptions {
     pub address: Address,
     pub name: Option<String>,
+    pub instance: Option<String>,
     pub weight: u32,
     pub backup: bool,
     pub expand: bool,
@@ -217,13 +269,30 @@ impl ServerOptions {
         let address: Address = written.parse()?;
         address.endpoint().map(Endpoint::check_dialable).transpose()?;
         let written = written.into();
-        Ok(Self { address, name: None, weight: 1, backup: false, expand: false, written })
+        let (name, instance) = (None, None);
+        Ok(Self { address, name, instance, weight: 1, backup: false, expand: false, written })
     }
 
     /// The server's identity in hashing, logs and metrics: its name, or else its address as
     /// written.
     pub fn identity(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.written)
+    }
+
+    /// The server on Graphite's rings. `address` differs from its own if `expand` found it.
+    pub fn carbon_node(&self, address: &Address) -> CarbonNode {
+        let found =
+            address.endpoint().map(Endpoint::to_string).filter(|_| *address != self.address);
+        let text = found.as_deref().unwrap_or(&self.written);
+        // Carbon hashes the host as it is spelt, with its letter case and an IPv6 address's zeros.
+        let (host, port) = match (address.endpoint(), text.rsplit_once(':')) {
+            (Some(endpoint), Some((host, _))) => {
+                (host.rsplit('/').next().unwrap_or(host).trim_matches(['[', ']']), endpoint.port)
+            }
+            _ => (text, 0),
+        };
+        let instance = self.instance.clone().or_else(|| self.name.clone());
+        CarbonNode { host: host.into(), port, instance }
     }
 }
 
@@ -237,6 +306,8 @@ struct ServerTable {
     address: ServerOptions,
     /// The server's identity in hashing, logs and metrics. If unset, it is the address as written.
     name: Option<String>,
+    /// Carbon's instance, for Graphite's rings. If unset, it is `name`, or else there is none.
+    instance: Option<String>,
     /// The server's share of the traffic, relative to the other weights.
     #[serde(default = "one", deserialize_with = "within::<1, 1000, _, _>")]
     weight: u32,
@@ -274,9 +345,9 @@ impl<'de> Deserialize<'de> for ServerOptions {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<ServerOptions, A::Error> {
-                let ServerTable { address, name, weight, backup, expand } =
+                let ServerTable { address, name, instance, weight, backup, expand } =
                     ServerTable::deserialize(MapAccessDeserializer::new(table))?;
-                Ok(ServerOptions { name, weight, backup, expand, ..address })
+                Ok(ServerOptions { name, instance, weight, backup, expand, ..address })
             }
         }
 

@@ -5,7 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::balancer::{Balancer, Candidate};
+use super::balancer::{Balancer, Candidate, Strategy};
+use super::carbon_ring::CarbonRing;
 use super::connect::resolve::HostName;
 use super::hashing::HashNode;
 use super::options::{Failback, ServerOptions, UpstreamOptions};
@@ -42,6 +43,8 @@ pub struct ServerList {
     pub protocol: Option<ServerProtocol>,
     pub members: Vec<Member>,
     pub names: HashMap<String, Arc<HostName>>,
+    /// For Graphite's rings: that of the primary servers, and that of the backups.
+    rings: [Option<Arc<CarbonRing>>; 2],
 }
 
 fn host_name(endpoint: &Endpoint) -> Option<&String> {
@@ -74,7 +77,7 @@ impl ServerList {
             previous.iter().flat_map(|previous| &previous.members).map(|member| &member.server);
         let known: HashMap<_, _> =
             known.map(|server| ((server.identity(), &server.address), server)).collect();
-        let (mut members, mut seen) = (Vec::new(), HashSet::new());
+        let (mut members, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
         for written in options.servers.iter() {
             let name =
                 written.address.endpoint().and_then(host_name).and_then(|host| names.get(host));
@@ -83,11 +86,26 @@ impl ServerList {
                 let server = kept.unwrap_or_else(|| Server::new(&identity, address));
                 // Two names may resolve to one address.
                 if seen.insert(identity) {
+                    nodes.push(written.carbon_node(&server.address));
                     members.push(Member::new(server, name.cloned(), written, &options));
                 }
             }
         }
-        Self { options, protocol, members, names }
+        let ring = |backup| {
+            let nodes =
+                nodes.iter().enumerate().filter(|&(index, _)| members[index].backup == backup);
+            CarbonRing::new(options.ring, nodes.collect()).map(Arc::new)
+        };
+        let rings = [false, true].map(ring);
+        Self { options, protocol, members, names, rings }
+    }
+
+    pub(super) fn strategy(&self, on_backups: bool) -> Strategy {
+        Strategy {
+            balance: self.options.balance,
+            ring: self.rings[usize::from(on_backups)].clone(),
+            further_replicas: self.options.replicas as usize - 1,
+        }
     }
 
     pub fn position(&self, server: &Arc<Server>) -> Option<usize> {
@@ -192,7 +210,7 @@ impl HealthSnapshot {
         let serves: Vec<bool> =
             members.iter().zip(up).map(|(member, up)| up && member.backup == on_backups).collect();
         let balancer = Balancer::new(
-            server_list.options.balance,
+            server_list.strategy(on_backups),
             server_list.candidates(|index| serves[index]),
         );
         Self { server_list, on_backups, serves, balancer }

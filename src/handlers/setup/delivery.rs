@@ -47,6 +47,8 @@ fn conflict_with_per(to: &Target, per: Per, options: &UpstreamOptions) -> Option
     let (setting, needed) = match per {
         Per::Frame => (options.send_proxy.map(|_| "`send_proxy`")?, Per::Connection),
         Per::Connection if options.balance == Balance::All => ("`balance = \"all\"`", Per::Frame),
+        Per::Connection if options.ring.is_graphite() => ("a Graphite `ring`", Per::Frame),
+        Per::Connection if options.replicas > 1 => ("`replicas`", Per::Frame),
         Per::Connection if options.key != Key::ClientIp => ("a payload `key`", Per::Frame),
         Per::Connection if options.unavailable == Unavailable::Queue => {
             ("`unavailable = \"queue\"`", Per::Frame)

@@ -9,7 +9,7 @@ use crate::engine::{Addresses, ChannelId, CloseMode, EventLoop, Pipeline};
 use crate::stats::CloseReason;
 use crate::upstream::balancer::Readiness;
 use crate::upstream::frame_encoder::FrameEncoder;
-use crate::upstream::hashing::{Slot, client_slot};
+use crate::upstream::hashing::{KeyHash, client_slot};
 use crate::upstream::monitor::report_failure;
 use crate::upstream::options::OnDown;
 use crate::upstream::pool::Pool;
@@ -94,8 +94,8 @@ pub fn connect(
 impl Search {
     fn try_next(self: Box<Self>, event_loop: &mut EventLoop, last_error: io::Error) {
         let snapshot = self.pool.snapshot.load();
-        let slot = || client_slot(self.client.addresses.peer.map(|peer| peer.ip()));
-        let Some(member) = choose(&self.pool, &snapshot, &self.tried, slot) else {
+        let hash = || client_slot(self.client.addresses.peer.map(|peer| peer.ip())).into();
+        let Some(member) = choose(&self.pool, &snapshot, &self.tried, hash) else {
             return event_loop.defer(|event_loop| (self.callback)(event_loop, Err(last_error)));
         };
         let server_list = snapshot.server_list.clone();
@@ -155,7 +155,7 @@ fn choose(
     pool: &Pool,
     snapshot: &HealthSnapshot,
     tried: &[Arc<Server>],
-    slot: impl FnOnce() -> Slot,
+    hash: impl FnOnce() -> KeyHash,
 ) -> Option<usize> {
     let members = &snapshot.server_list.members;
     let is_untried = |&index: &usize| {
@@ -171,7 +171,7 @@ fn choose(
     let turn = if tried.is_empty() { pool.take_turn() } else { pool.next_turn() };
     snapshot.balancer.pick(
         &mut snapshot.balancer.cursor_at(turn),
-        slot,
+        hash,
         |index| if is_untried(&index) { Readiness::Ready } else { Readiness::Skip },
         |index| members[index].server.group.size(),
     )

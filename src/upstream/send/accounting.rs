@@ -105,6 +105,10 @@ impl Charge {
         Self { gauge: gauge.clone(), queued: (0, 0), memory: 0 }
     }
 
+    pub fn gauge(&self) -> &Gauge {
+        &self.gauge
+    }
+
     /// `memory` is less than `bytes` if a channel holds some of them, since it charges those itself.
     #[inline]
     pub fn update(&mut self, io: &mut impl Io, bytes: usize, frames: usize, memory: usize) {

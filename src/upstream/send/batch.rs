@@ -127,7 +127,7 @@ impl Batch {
     pub fn push(&mut self, data: &[u8], span: &Span) {
         self.ensure_memory();
         self.spans.push(span.moved_to(self.data.len()));
-        self.data.extend_from_slice(&data[span.wire()]);
+        append_frame(&mut self.data, data, span);
     }
 
     /// The same for several frames, with less work for each.
@@ -183,6 +183,17 @@ impl Batch {
         front.origins.extend(self.origins.iter().skip(self.next).take(count));
         self.consume(count);
         front
+    }
+
+    /// Drops the first frames, as far as that frees at most `size`, which is less than its own.
+    pub fn shrink_by(&mut self, size: usize) {
+        let freed = |(at, span): &(usize, &Span)| span.wire().end + (at + 1) * FRAME_OVERHEAD;
+        let frames = self.spans.iter().enumerate().take_while(|it| freed(it) <= size).count();
+        if frames > 0 {
+            self.next = self.next.max(frames);
+            let rest = self.split_off_front(self.count());
+            std::mem::replace(self, rest).recycle();
+        }
     }
 
     /// Gives its memory to a later batch, so that a busy queue allocates nothing.

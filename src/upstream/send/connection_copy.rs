@@ -103,7 +103,7 @@ impl ConnectionCopy {
             };
             return match overflow::decide(when_full, NoRoom::QueueFull) {
                 Action::Drop(reason) => self.count_dropped(reason, frames),
-                Action::Refuse | Action::Keep => {
+                Action::Refuse | Action::Keep | Action::Evict => {
                     self.end(io, "it fell behind");
                     self.channel()
                         .into_iter()

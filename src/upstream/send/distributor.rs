@@ -1,26 +1,22 @@
 //! The path that every frame takes: encode it if need be, choose its link, and append it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use super::accounting::Tally;
 use super::batch::{Batch, Content, FRAME_OVERHEAD};
+use super::full_links::FullLinks;
 use super::io::Io;
 use super::link::Link;
 use super::link_set::LinkSet;
-use super::overflow::{self, NoRoom, WhenFull};
+use super::overflow::{self, Action, WhenFull};
 use crate::engine::{Frames, Span, buffer_pool};
-use crate::upstream::balancer::{Balancer, Cursor, Readiness};
+use crate::upstream::balancer::{Balancer, Cursor, Readiness, Strategy};
 use crate::upstream::frame_encoder::FrameEncoder;
-use crate::upstream::hashing::Slot;
+use crate::upstream::hashing::{KeyHash, Slot};
 use crate::upstream::key::Key;
 use crate::upstream::options::{Balance, UpstreamOptions};
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::ServerProtocol;
-
-/// Round robin waits this long for a full queue to move before it gives that server's turns to the
-/// others. Without the wait, the shares of servers that are all busy would depend on scheduling.
-pub const TURN_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct Distributor {
     pool: Arc<Pool>,
@@ -28,6 +24,8 @@ pub struct Distributor {
     encoder: FrameEncoder,
     balancer: Balancer,
     cursor: Cursor,
+    /// The servers of the frame at hand under `hash`, and of every frame under `all`.
+    owners: Vec<usize>,
 }
 
 impl Distributor {
@@ -38,8 +36,9 @@ impl Distributor {
             pool: pool.clone(),
             options: server_list.options.clone(),
             encoder: FrameEncoder::new(&server_list, inherited),
-            balancer: Balancer::new(Balance::default(), Vec::new()),
+            balancer: Balancer::new(Strategy::default(), Vec::new()),
             cursor: Cursor::default(),
+            owners: Vec::new(),
         }
     }
 
@@ -47,9 +46,10 @@ impl Distributor {
     pub fn refresh(&mut self, links: &mut LinkSet, inherited: &ServerProtocol) {
         self.options = links.server_list().options.clone();
         self.encoder = FrameEncoder::new(links.server_list(), inherited);
-        let targets = links.targets();
-        if !self.balancer.is_built_from(self.options.balance, &targets) {
-            self.balancer = Balancer::new(self.options.balance, targets);
+        let (strategy, targets) = (links.strategy(), links.targets());
+        if !self.balancer.is_built_from(&strategy, &targets) {
+            self.balancer = Balancer::new(strategy, targets);
+            self.owners = self.balancer.indexes().collect();
             self.cursor = self.balancer.cursor_after(&self.cursor);
         }
         links.active().iter_mut().for_each(|link| link.queue().expect(self.content()));
@@ -70,15 +70,16 @@ impl Distributor {
         let limit = overflow::queue_limit(when_full, &self.options, io.is_over_budget());
         links.iter_mut().for_each(|link| link.set_limit(limit));
         let passes = self.encoder.passes(frames.framing);
+        let by_client = self.options.balance == Balance::Hash && self.options.key == Key::ClientIp;
         let mut taken = match self.options.balance {
             Balance::RoundRobin if passes => self.rotate(links, frames),
             Balance::RoundRobin => self.rotate_encoding(links, frames),
+            Balance::Hash if passes && !by_client && self.options.replicas == 1 => {
+                self.shard(links, frames)
+            }
             _ => 0,
         };
-        let drops = overflow::decide(when_full, NoRoom::QueueFull).is_drop();
-        let waits_since =
-            io.now().checked_sub(TURN_TIMEOUT).filter(|_| when_full == WhenFull::Refuse);
-        let by_client = self.options.balance == Balance::Hash && self.options.key == Key::ClientIp;
+        let rules = FullLinks::new(io, when_full, self.options.when_full, serves);
         let mut scratch =
             if passes || taken == frames.len() { Vec::new() } else { buffer_pool::take() };
         for span in &frames.spans[taken..] {
@@ -87,21 +88,19 @@ impl Distributor {
                 false => self.encode(frames, span, &mut scratch, tally),
             };
             if let Some((data, span)) = encoded {
-                if self.options.balance == Balance::All {
-                    if !self.copy_to_all(links, serves, (data, span), when_full, tally) {
-                        break;
+                let is_taken = match self.options.balance {
+                    Balance::RoundRobin | Balance::LeastConnections => {
+                        self.give_to_any(links, (data, span), &rules, tally)
                     }
-                } else if let Some(at) =
-                    self.pick(links, data, &span, || origin(taken), waits_since)
-                {
-                    let batch = links[at].queue().tail();
-                    batch.push(data, &span);
-                    if by_client {
-                        batch.set_origin(origin(taken));
+                    Balance::All => self.give_to_owners(links, (data, span), None, &rules, tally),
+                    Balance::Hash => {
+                        let hash = self.options.hash_of(&data[span.payload()], origin(taken));
+                        self.balancer.replicas(&mut self.cursor, hash, &mut self.owners);
+                        let origin = by_client.then(|| origin(taken));
+                        self.give_to_owners(links, (data, span), origin, &rules, tally)
                     }
-                } else if drops {
-                    tally.add_queue_full();
-                } else {
+                };
+                if !is_taken {
                     break;
                 }
             }
@@ -139,9 +138,9 @@ impl Distributor {
     }
 
     fn content(&self) -> Content {
-        match self.options.balance {
-            Balance::All => Content::Copies(self.encoder.framing()),
-            _ => Content::Frames(self.encoder.framing()),
+        match self.options.makes_copies() {
+            true => Content::Copies(self.encoder.framing()),
+            false => Content::Frames(self.encoder.framing()),
         }
     }
 
@@ -161,59 +160,102 @@ impl Distributor {
         self.encoder.encode(frames, span, scratch).inspect_err(report).ok()
     }
 
-    /// Waits for a full link if it made write progress after `waits_since`; otherwise skips it.
-    /// Hashing always waits, since no other server may have the key.
+    /// False if the frame must wait.
     #[inline]
-    fn pick(
+    fn give_to_any(
         &mut self,
-        links: &[Link],
-        data: &[u8],
-        span: &Span,
-        origin: impl FnOnce() -> Slot,
-        waits_since: Option<Instant>,
-    ) -> Option<usize> {
-        let size = span.wire().len() + FRAME_OVERHEAD;
-        let readiness = |at: usize| match &links[at] {
-            link if link.has_room(size) => Readiness::Ready,
-            _ if self.options.balance == Balance::Hash => Readiness::Busy,
-            link if waits_since.is_some_and(|since| link.last_progress() > since) => {
-                Readiness::Busy
-            }
-            _ => Readiness::Skip,
-        };
-        let slot = || self.options.key.slot(&data[span.payload()], origin());
-        // Every server has one link, so its load is what waits for it.
-        self.balancer.pick(&mut self.cursor, slot, readiness, |at| links[at].held())
-    }
-
-    /// False if the frame must wait, and then no server has been given a copy.
-    fn copy_to_all(
-        &self,
         links: &mut [Link],
-        serves: &[bool],
         (data, span): (&[u8], Span),
-        when_full: WhenFull,
+        rules: &FullLinks<'_>,
         tally: &mut Tally,
     ) -> bool {
         let size = span.wire().len() + FRAME_OVERHEAD;
-        let is_full = |at: usize| !links[at].has_room(size);
-        let must_wait = |no_room| !overflow::decide(when_full, no_room).is_drop();
-        let no_room =
-            |at: usize| if serves[at] { NoRoom::QueueFull } else { NoRoom::CopyForDownServer };
-        if self.balancer.indexes().any(|at| is_full(at) && must_wait(no_room(at)))
-            || (self.balancer.indexes().all(is_full) && must_wait(NoRoom::QueueFull))
+        let readiness = |at: usize| match &links[at] {
+            link if link.has_room(size) => Readiness::Ready,
+            link if rules.keeps_turn(link) => Readiness::Busy,
+            _ => Readiness::Skip,
+        };
+        // Every server has one link, so its load is what waits for it.
+        let (no_key, load) = (KeyHash::default, |at: usize| links[at].held());
+        let mut chosen = self.balancer.pick(&mut self.cursor, no_key, readiness, load);
+        if chosen.is_none() {
+            match rules.for_all() {
+                Action::Refuse | Action::Keep => return false,
+                Action::Drop(_) => {}
+                Action::Evict => {
+                    // The queue of a server that has stopped reading would only evict it in turn.
+                    let is_any_moving =
+                        self.balancer.indexes().any(|at| rules.is_moving(&links[at]));
+                    let readiness = |at: usize| match is_any_moving && !rules.is_moving(&links[at])
+                    {
+                        true => Readiness::Skip,
+                        false => Readiness::Ready,
+                    };
+                    chosen = self.balancer.pick(&mut self.cursor, no_key, readiness, load);
+                }
+            }
+        }
+        match chosen {
+            Some(at) => links[at].queue().tail().push(data, &span),
+            None => tally.add_queue_full(),
+        }
+        true
+    }
+
+    /// Gives the frame to each of `self.owners`. False if it must wait, and then none has it.
+    #[inline]
+    fn give_to_owners(
+        &self,
+        links: &mut [Link],
+        (data, span): (&[u8], Span),
+        origin: Option<Slot>,
+        rules: &FullLinks<'_>,
+        tally: &mut Tally,
+    ) -> bool {
+        let size = span.wire().len() + FRAME_OVERHEAD;
+        let is_all = self.options.balance == Balance::All;
+        let is_full = |&at: &usize| !links[at].has_room(size);
+        let must_wait =
+            |at: &usize| is_full(at) && rules.for_owner(*at, &links[*at], is_all).is_wait();
+        let waits_for_any = || rules.for_all().is_wait();
+        if self.owners.iter().any(must_wait)
+            || (is_all && self.owners.iter().all(is_full) && waits_for_any())
         {
             return false;
         }
-        for at in self.balancer.indexes() {
-            match &mut links[at] {
-                link if link.has_room(size) => link.queue().tail().push(data, &span),
-                _ => tally.add_queue_full(),
+        for &at in &self.owners {
+            let link = &mut links[at];
+            if link.has_room(size) || rules.for_owner(at, link, is_all) == Action::Evict {
+                link.queue().tail().push(data, &span);
+                origin.into_iter().for_each(|origin| link.queue().tail().set_origin(origin));
+            } else {
+                tally.add_queue_full();
             }
         }
         // Each copy counts as received. The caller counts the first.
-        tally.add_received(self.balancer.indexes().len().saturating_sub(1));
+        tally.add_received(self.owners.len().saturating_sub(1));
         true
+    }
+
+    /// Hashing to one server by payload, up to the first frame that has no room.
+    fn shard(&mut self, links: &mut [Link], frames: Frames<'_>) -> usize {
+        // Hashes, and then owners, are found for a few frames at a time, so that their latencies overlap.
+        const CHUNK: usize = 64;
+        let (mut hashes, mut taken) = ([0; CHUNK], 0);
+        for spans in frames.spans.chunks(CHUNK) {
+            for (hash, span) in hashes.iter_mut().zip(spans) {
+                *hash = self.options.hash_of(&frames.data[span.payload()], Slot::default());
+            }
+            for (&hash, span) in hashes.iter().zip(spans) {
+                let Some(at) = self.balancer.owner(&mut self.cursor, hash) else { return taken };
+                if !links[at].has_room(span.wire().len() + FRAME_OVERHEAD) {
+                    return taken;
+                }
+                links[at].queue().tail().push(frames.data, span);
+                taken += 1;
+            }
+        }
+        taken
     }
 
     /// Round robin with no check for each frame, if every queue could take the whole batch.

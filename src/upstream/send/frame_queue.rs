@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::accounting::Charge;
 use super::batch::{Batch, Content};
+use super::eviction::Arrivals;
 use super::io::Io;
 use crate::engine::{Frames, Message};
 use crate::upstream::gauge::Gauge;
@@ -22,6 +23,7 @@ pub struct FrameQueue {
     sealed_count: usize,
     open: Batch,
     charge: Option<Charge>,
+    arrivals: Option<Box<Arrivals>>,
 }
 
 impl FrameQueue {
@@ -130,6 +132,35 @@ impl FrameQueue {
     #[must_use]
     pub(super) fn clear(&mut self) -> usize {
         std::iter::from_fn(|| self.pop()).map(|batch| batch.count()).sum()
+    }
+
+    /// Drops the frames that `limit` bytes have come after, on any worker, while the queues of its
+    /// gauge hold more than that. Says how many they were. Call it after each addition.
+    #[must_use]
+    pub(super) fn evict(&mut self, io: &mut impl Io, limit: usize) -> usize {
+        let size = self.size();
+        let (Some(charge), arrivals) = (&self.charge, &mut self.arrivals) else { return 0 };
+        if size == 0 {
+            *arrivals = None;
+            return 0;
+        }
+        let mut excess = arrivals.get_or_insert_default().excess(charge.gauge(), size, limit);
+        let before = self.count();
+        while excess > 0
+            && let Some(mut batch) = self.pop()
+        {
+            let Some(rest) = excess.checked_sub(batch.size()) else {
+                batch.shrink_by(excess);
+                self.push_front(batch);
+                break;
+            };
+            excess = rest;
+            batch.recycle();
+        }
+        let size = self.size();
+        self.arrivals.iter_mut().for_each(|arrivals| arrivals.note_size(size));
+        self.publish(io);
+        before - self.count()
     }
 
     #[inline]

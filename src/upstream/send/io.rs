@@ -106,6 +106,6 @@ pub trait Io {
     fn poll_soon(&mut self, sender: SenderKey);
     fn poll_at(&mut self, sender: SenderKey, deadline: Instant);
     fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId);
-    /// Tells a paused client to offer its frames again.
-    fn wake_client(&mut self, client: ChannelId);
+    /// Tells a paused client to offer its frames to `sender` again.
+    fn wake_client(&mut self, sender: SenderKey, client: ChannelId);
 }

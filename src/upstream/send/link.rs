@@ -217,6 +217,11 @@ impl Link {
         self.queue.has_sealed() && self.delivery.is_written()
     }
 
+    /// Whether its connection has taken all that it was given, and so may take more at once.
+    pub fn can_write(&self) -> bool {
+        self.channel().is_some() && !self.is_lost && self.delivery.is_written()
+    }
+
     /// Brings the server's gauges and the loop's budget up to date.
     #[inline]
     pub fn publish(&mut self, io: &mut impl Io) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::io::{Io, LinkId, SenderKey};
 use super::link::Link;
 use crate::stats::CloseReason;
-use crate::upstream::balancer::Candidate;
+use crate::upstream::balancer::{Candidate, Strategy};
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::{HealthSnapshot, ServerList};
 
@@ -124,12 +124,17 @@ impl LinkSet {
             || (options.waits_for_own_server() && members[index].backup == self.snapshot.on_backups)
     }
 
+    pub fn strategy(&self) -> Strategy {
+        self.server_list().strategy(self.snapshot.on_backups)
+    }
+
     pub fn targets(&self) -> Vec<Candidate> {
         self.server_list().candidates(|index| self.is_target(index))
     }
 
-    /// Gives each draining link that has frames in its queue to `take_queue`, with the active link to
-    /// the same server if there is one. The link writes what is left to it, and closes when it has.
+    /// Gives each draining link that has frames in its queue to `take_queue`, with the active link whose
+    /// server has the same identity if there is one. The link writes what is left to it, and closes
+    /// when it has.
     pub fn finish_draining(
         &mut self,
         io: &mut impl Io,
@@ -140,8 +145,11 @@ impl LinkSet {
         let mut successors = None;
         self.draining.retain_mut(|link| {
             if !link.queue().is_empty() {
-                let successors = successors.get_or_insert_with(|| positions(&self.active));
-                let position = successors.get(&Arc::as_ptr(link.server()).addr());
+                let members = &self.snapshot.server_list.members;
+                let successors: &HashMap<_, _> = successors.get_or_insert_with(|| {
+                    members.iter().map(|member| member.server.identity()).zip(0..).collect()
+                });
+                let position: Option<&usize> = successors.get(link.server().identity());
                 take_queue(link, position.map(|&at| &mut self.active[at]));
                 position.into_iter().for_each(|&at| self.active[at].publish(io));
             }

@@ -21,8 +21,8 @@ use crate::upstream::monitor;
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
 
-/// The user event that tells a paused client to offer its frames again.
-pub struct RoomAvailable;
+/// The user event that tells a paused client to offer its frames to this sender again.
+pub struct RoomAvailable(pub SenderKey);
 
 /// The attribute of a stream link whose only outbound handler is the inherited framer. That would just
 /// walk over frames that are encoded already.
@@ -167,7 +167,7 @@ impl Io for EventLoop {
         });
     }
 
-    fn wake_client(&mut self, client: ChannelId) {
-        self.notify(client, RoomAvailable);
+    fn wake_client(&mut self, sender: SenderKey, client: ChannelId) {
+        self.notify(client, RoomAvailable(sender));
     }
 }

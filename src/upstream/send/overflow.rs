@@ -1,7 +1,7 @@
 //! The only place that decides what happens to frames that find no room.
 
 use crate::stats::Dropped;
-use crate::upstream::options::{Balance, UpstreamOptions};
+use crate::upstream::options::{Balance, QueuePolicy, UpstreamOptions};
 
 /// Enough for all that a paused client holds, however small the queue.
 const LEAST_EXCESS: usize = 4 << 20;
@@ -15,6 +15,21 @@ pub enum WhenFull {
     Drop,
     /// The daemon has accepted the frames, and has no client to give them back to.
     Keep,
+    /// The upstream's `when_full` has overruled the source.
+    DropNewest,
+    DropOldest,
+}
+
+impl WhenFull {
+    /// What holds for new frames, given the upstream's `when_full`.
+    #[inline]
+    pub fn under(self, policy: QueuePolicy, is_over_budget: bool) -> Self {
+        match (self, policy) {
+            (Self::Keep, _) | (_, QueuePolicy::Pause) => self,
+            (_, QueuePolicy::DropOldest) if !is_over_budget => Self::DropOldest,
+            _ => Self::DropNewest,
+        }
+    }
 }
 
 /// Why frames cannot go into a server's queue.
@@ -39,11 +54,13 @@ pub enum Action {
     /// The frame, and all that follow it, wait among the sender's unassigned frames.
     Keep,
     Drop(Dropped),
+    /// The frame is queued even so, and the oldest ones are dropped afterwards.
+    Evict,
 }
 
 impl Action {
-    pub fn is_drop(self) -> bool {
-        matches!(self, Self::Drop(_))
+    pub fn is_wait(self) -> bool {
+        matches!(self, Self::Refuse | Self::Keep)
     }
 }
 
@@ -51,13 +68,14 @@ impl Action {
 pub fn decide(when_full: WhenFull, no_room: NoRoom) -> Action {
     match (when_full, no_room) {
         (_, NoRoom::Stopped) => Action::Drop(Dropped::Shutdown),
+        (WhenFull::DropOldest, _) => Action::Evict,
         // The servers that are up must not wait for it.
         (_, NoRoom::CopyForDownServer) => Action::Drop(Dropped::QueueFull),
         (WhenFull::Keep, _) | (_, NoRoom::NoServer { can_keep: true }) => Action::Keep,
         (WhenFull::Refuse, _) => Action::Refuse,
-        (WhenFull::Drop, NoRoom::Backlog { can_keep: true }) => Action::Keep,
+        (_, NoRoom::Backlog { can_keep: true }) => Action::Keep,
         (WhenFull::Drop, NoRoom::NoServer { .. }) => Action::Drop(Dropped::NoServer),
-        (WhenFull::Drop, _) => Action::Drop(Dropped::QueueFull),
+        (WhenFull::Drop | WhenFull::DropNewest, _) => Action::Drop(Dropped::QueueFull),
     }
 }
 
@@ -77,8 +95,10 @@ pub fn queue_limit(when_full: WhenFull, options: &UpstreamOptions, is_over_budge
     match (when_full, options.balance) {
         _ if is_over_budget => 0,
         // Only one server may take such a frame. Among the unassigned frames it would hold up the
-        // keys of all the others, so it may exceed that server's limit.
-        (WhenFull::Keep, Balance::Hash) => queue + queue.max(LEAST_EXCESS),
+        // keys of all the others, so it may exceed that server's limit, unless the excess would be evicted.
+        (WhenFull::Keep, Balance::Hash) if options.when_full != QueuePolicy::DropOldest => {
+            queue + queue.max(LEAST_EXCESS)
+        }
         _ => queue,
     }
 }

@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::accounting::{DroppedBy, Tally, count_dropped};
 use super::acks::{self, AckPolicy};
-use super::distributor::{Distributor, TURN_TIMEOUT};
+use super::distributor::Distributor;
+use super::full_links::TURN_TIMEOUT;
 use super::io::{ConnectRequest, Io, LinkId, Progress, SenderKey};
 use super::link::Link;
 use super::link_set::LinkSet;
@@ -19,7 +20,7 @@ use crate::engine::{ChannelId, Frames};
 use crate::stats::{CloseReason, Dropped};
 use crate::upstream::connect::dial::is_shortage;
 use crate::upstream::hashing::Slot;
-use crate::upstream::options::Balance;
+use crate::upstream::options::{Balance, QueuePolicy};
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::ServerProtocol;
 
@@ -61,7 +62,7 @@ impl Sender {
             links: LinkSet::new(pool),
             distributor: Distributor::new(pool, inherited),
             unassigned: Unassigned::new(pool),
-            waiters: Waiters::default(),
+            waiters: Waiters::new(SenderKey::new(pool, inherited)),
             has_made_room: false,
             retry_at: None,
             wakeup: Wakeup::new(SenderKey::new(pool, inherited)),
@@ -122,20 +123,11 @@ impl Sender {
     ) -> usize {
         self.wake(io);
         self.refresh(io);
-        let mut taken = 0;
-        if self.links.has_server() && self.unassigned.is_empty() {
-            let mut tally = Tally::default();
-            taken = self.distributor.assign(
-                io,
-                &mut self.links,
-                frames,
-                |_| origin,
-                when_full,
-                &mut tally,
-            );
-            tally.add_received(taken);
-            tally.commit(&self.pool);
+        let (mut taken, when_full) = (0, when_full.under(self.policy(), io.is_over_budget()));
+        if matches!(when_full, WhenFull::DropNewest | WhenFull::DropOldest) {
+            taken = self.make_room(io, frames, origin, when_full);
         }
+        taken += self.assign(io, frames.starting_at(taken), origin, when_full);
         if taken < frames.len() {
             let (has_server, is_closed) = (self.links.has_server(), self.is_closed());
             let no_room = |can_keep| match has_server {
@@ -146,6 +138,7 @@ impl Sender {
             taken +=
                 self.unassigned.offer(io, frames.starting_at(taken), origin, when_full, no_room);
         }
+        self.evict(io);
         // Written now, a full batch is still in the processor's cache.
         if self.links.active().iter().any(Link::has_full_batch_ready) {
             self.has_made_room |= self.write(io);
@@ -195,12 +188,13 @@ impl Sender {
         self.connect(io);
         let mut has_made_room = self.write(io) | std::mem::take(&mut self.has_made_room);
         if !self.unassigned.is_empty() && self.links.has_server() {
-            self.unassigned.assign(io, &mut self.distributor, &mut self.links);
+            self.unassigned.assign(io, &mut self.distributor, &mut self.links, WhenFull::Keep);
             if self.write(io) {
                 has_made_room = true;
                 self.wake(io);
             }
         }
+        self.evict(io);
         // Clients that have closed stay in the list until they are woken, which must bound it.
         let is_retry_due = self.retry_at.take_if(|time| *time <= io.now()).is_some();
         if self.waiters.len() > 2 * self.producers {
@@ -287,6 +281,72 @@ impl Sender {
         lost
     }
 
+    #[inline]
+    fn policy(&self) -> QueuePolicy {
+        self.links.server_list().options.when_full
+    }
+
+    /// Gives new frames to the links, unless older ones wait. Says how many it took.
+    #[inline]
+    fn assign(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+    ) -> usize {
+        if frames.is_empty() || !self.links.has_server() || !self.unassigned.is_empty() {
+            return 0;
+        }
+        let (links, mut tally) = (&mut self.links, Tally::default());
+        let taken = self.distributor.assign(io, links, frames, |_| origin, when_full, &mut tally);
+        tally.add_received(taken);
+        tally.commit(&self.pool);
+        taken
+    }
+
+    /// Writes for as long as that makes room for the frames, so that `when_full` drops none that a
+    /// server would take at once. Says how many it took.
+    fn make_room(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+    ) -> usize {
+        let mut taken = 0;
+        while self.links.has_server() {
+            if !self.unassigned.is_empty() {
+                // Dropping from a full backlog would cost the frames of servers that have room.
+                let has_owners = matches!(
+                    self.links.server_list().options.balance,
+                    Balance::Hash | Balance::All
+                );
+                let is_forced = has_owners && self.unassigned.room(io, when_full) == 0;
+                let when_full = if is_forced { WhenFull::Refuse } else { WhenFull::Keep };
+                self.unassigned.assign(io, &mut self.distributor, &mut self.links, when_full);
+            }
+            taken += self.assign(io, frames.starting_at(taken), origin, WhenFull::Refuse);
+            if taken == frames.len() || !self.write(io) {
+                break;
+            }
+            self.has_made_room = true;
+        }
+        taken
+    }
+
+    #[inline]
+    fn evict(&mut self, io: &mut impl Io) {
+        if self.policy() == QueuePolicy::DropOldest {
+            let (limit, mut frames) =
+                (self.links.server_list().options.queue.0, self.unassigned.evict(io));
+            for link in self.links.active() {
+                frames += link.queue().evict(io, limit);
+            }
+            count_dropped(&self.pool, DroppedBy::Sender, Dropped::Evicted, frames);
+        }
+    }
+
     fn end_trials(&mut self, io: &mut impl Io) {
         let mut has_regained = false;
         for link in self.links.active() {
@@ -316,6 +376,7 @@ impl Sender {
         if !self.links.needs_refresh(&self.pool) || self.is_closed() {
             return;
         }
+        let before = self.links.server_list().options.clone();
         self.links.refresh(io, &self.pool);
         self.distributor.refresh(&mut self.links, &self.inherited);
         self.finish_draining(io);
@@ -329,29 +390,38 @@ impl Sender {
             }
         }
         self.unassigned.publish(io);
-        if self.links.is_serving() {
+        // A reload may have enlarged `queue`, or changed `when_full`.
+        if self.links.is_serving() || !Arc::ptr_eq(&before, &self.links.server_list().options) {
             self.waiters.wake_many(io, self.links.active().len());
         }
     }
 
     /// A replaced link's frames go to its successor, in order. A removed link's frames go to the other
-    /// servers, except for copies, which those have already: the link writes these itself if it can.
+    /// servers, except for copies, which those have already: the link writes these itself if it can,
+    /// and otherwise leaves them to a new server of the same name.
     fn finish_draining(&mut self, io: &mut impl Io) {
         if !self.links.is_draining() {
             return;
         }
         let (mut tally, mut orphaned, mut has_transferred) = (Tally::default(), 0, false);
         let key = self.key();
-        self.links.finish_draining(io, &self.pool, key, |link, successor| match successor {
-            Some(successor) => {
-                self.distributor.transfer(link.queue().extract(|_| true), successor, &mut tally);
-                has_transferred = true;
-            }
-            None => {
+        self.links.finish_draining(io, &self.pool, key, |link, successor| {
+            let is_replaced =
+                successor.as_ref().is_some_and(|it| Arc::ptr_eq(it.server(), link.server()));
+            if !is_replaced {
                 self.unassigned.take_from(link);
-                if link.is_closed() {
-                    orphaned += link.queue().clear();
+            }
+            match successor {
+                _ if !is_replaced && !link.is_closed() => {}
+                Some(successor) => {
+                    self.distributor.transfer(
+                        link.queue().extract(|_| true),
+                        successor,
+                        &mut tally,
+                    );
+                    has_transferred = true;
                 }
+                None => orphaned += link.queue().clear(),
             }
         });
         tally.commit(&self.pool);
@@ -408,8 +478,15 @@ impl Sender {
     }
 
     fn set_timer(&mut self, io: &mut impl Io, policy: AckPolicy) {
-        // While no server serves, only a refresh can bring room.
-        if self.links.is_serving() && !(self.waiters.is_empty() && self.unassigned.is_empty()) {
+        let is_waiting = !(self.waiters.is_empty() && self.unassigned.is_empty());
+        let retries = match self.policy() {
+            // While no server serves, only a refresh can bring room.
+            QueuePolicy::Pause => is_waiting && self.links.is_serving(),
+            QueuePolicy::DropNewest => is_waiting,
+            // Another worker's frames may push out this one's.
+            QueuePolicy::DropOldest => is_waiting || !self.links.all().all(Link::is_written),
+        };
+        if retries {
             self.retry_at.get_or_insert(io.now() + RETRY_INTERVAL);
         }
         let deadlines =

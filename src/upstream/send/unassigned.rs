@@ -93,14 +93,26 @@ impl Unassigned {
     }
 
     /// Gives the links as many as they can take now.
-    pub fn assign(&mut self, io: &mut impl Io, distributor: &mut Distributor, links: &mut LinkSet) {
+    pub fn assign(
+        &mut self,
+        io: &mut impl Io,
+        distributor: &mut Distributor,
+        links: &mut LinkSet,
+        when_full: WhenFull,
+    ) {
         let mut tally = Tally::default();
         self.queue.offer(|batch| {
             let origin = |index| batch.origin(index);
-            distributor.assign(io, links, batch.frames(), origin, WhenFull::Keep, &mut tally)
+            distributor.assign(io, links, batch.frames(), origin, when_full, &mut tally)
         });
         tally.commit(&self.pool);
         self.queue.publish(io);
+    }
+
+    /// Drops the oldest while there are too many, and says how many they were.
+    #[must_use]
+    pub fn evict(&mut self, io: &mut impl Io) -> usize {
+        self.queue.evict(io, self.pool.capacity())
     }
 
     /// Discards them all, and says how many they were.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::io::Io;
+use super::io::{Io, SenderKey};
 use crate::engine::ChannelId;
 
 /// One turn makes room for only a few clients. If these write, the next turn wakes more.
@@ -10,20 +10,26 @@ const WAKES_A_TURN: usize = 64;
 /// A retry visits every link, so waking all clients costs their number times that of the links.
 const VISITS_A_TURN: usize = 64_000;
 
-#[derive(Default)]
-pub struct Waiters(VecDeque<ChannelId>);
+pub struct Waiters {
+    sender: SenderKey,
+    clients: VecDeque<ChannelId>,
+}
 
 impl Waiters {
+    pub fn new(sender: SenderKey) -> Self {
+        Self { sender, clients: VecDeque::new() }
+    }
+
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.clients.len()
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.clients.is_empty()
     }
 
     pub fn push(&mut self, client: ChannelId) {
-        self.0.push_back(client);
+        self.clients.push_back(client);
     }
 
     pub fn wake_some(&mut self, io: &mut impl Io) {
@@ -41,9 +47,11 @@ impl Waiters {
 
     /// A client that finds no room queues again. The first is moved to the back, so that none starves.
     fn wake(&mut self, io: &mut impl Io, most: usize) {
-        if !self.0.is_empty() {
-            self.0.rotate_left(1);
+        if !self.clients.is_empty() {
+            self.clients.rotate_left(1);
         }
-        self.0.drain(..most.min(self.0.len())).for_each(|client| io.wake_client(client));
+        self.clients
+            .drain(..most.min(self.clients.len()))
+            .for_each(|client| io.wake_client(self.sender, client));
     }
 }

@@ -228,7 +228,7 @@ impl Io for FakeIo {
         self.sockets[channel.number()].awaits_flush = true;
     }
 
-    fn wake_client(&mut self, client: ChannelId) {
+    fn wake_client(&mut self, _: SenderKey, client: ChannelId) {
         self.woken_clients.push(client);
     }
 }

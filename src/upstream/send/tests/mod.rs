@@ -7,6 +7,7 @@ mod link;
 mod outages;
 mod sender;
 mod simulation;
+mod when_full;
 mod worker;
 
 use std::sync::{Arc, LazyLock};

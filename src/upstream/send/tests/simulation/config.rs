@@ -4,7 +4,8 @@ use fastrand::Rng;
 
 use crate::upstream::key::Key;
 use crate::upstream::{
-    Balance, Failback, HealthOptions, OnDown, ServerOptions, Unavailable, UpstreamOptions,
+    Balance, Failback, HealthOptions, OnDown, QueuePolicy, Ring, ServerOptions, Unavailable,
+    UpstreamOptions,
 };
 use crate::values::{List, Size, SocketOptions, Timeout};
 
@@ -13,8 +14,11 @@ pub const SERVERS: usize = 4;
 pub const LARGEST_QUEUE: usize = 600;
 const BALANCES: [Balance; 4] =
     [Balance::RoundRobin, Balance::LeastConnections, Balance::Hash, Balance::All];
+const RINGS: [Ring; 3] = [Ring::CarbonCh, Ring::Fnv1aCh, Ring::JumpFnv1aCh];
+const POLICIES: [QueuePolicy; 3] =
+    [QueuePolicy::Pause, QueuePolicy::DropNewest, QueuePolicy::DropOldest];
 
-pub fn random_options(rng: &mut Rng, resend: Option<bool>) -> UpstreamOptions {
+pub fn random_options(rng: &mut Rng, resend: Option<bool>, may_drop: bool) -> UpstreamOptions {
     thread_local! {
         static FIRST_WORD: Key = crate::upstream::send::tests::options("a", "key = { until = ' ' }").key;
     }
@@ -31,10 +35,23 @@ pub fn random_options(rng: &mut Rng, resend: Option<bool>) -> UpstreamOptions {
     let balance = BALANCES[rng.usize(..BALANCES.len())];
     let is_hash = balance == Balance::Hash;
     let checks = HealthOptions { rise: rng.u32(1..3), fall: rng.u32(1..3), ..Default::default() };
+    let ring =
+        if is_hash && rng.bool() { RINGS[rng.usize(..RINGS.len())] } else { Ring::Rendezvous };
     UpstreamOptions {
+        replicas: if is_hash && rng.bool() { rng.u32(1..=servers.len() as u32) } else { 1 },
         servers,
         balance,
-        key: if is_hash && rng.bool() { FIRST_WORD.with(Key::clone) } else { Key::ClientIp },
+        ring,
+        when_full: if may_drop {
+            POLICIES[rng.usize(..POLICIES.len())]
+        } else {
+            QueuePolicy::Pause
+        },
+        key: if ring.is_graphite() || (is_hash && rng.bool()) {
+            FIRST_WORD.with(Key::clone)
+        } else {
+            Key::ClientIp
+        },
         unavailable: if is_hash && rng.bool() { Unavailable::Queue } else { Unavailable::Rehash },
         failback: if rng.bool() { Failback::Manual } else { Failback::default() },
         on_down: if rng.bool() { OnDown::Close } else { OnDown::Keep },

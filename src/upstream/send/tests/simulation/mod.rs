@@ -35,13 +35,14 @@ fn run_all(seeds: Range<u64>) {
         return drop(run(seed.parse().unwrap(), |_| false).unwrap());
     }
     let (mut written, mut dropped, mut requeued) = (0, 0, 0);
-    let mut unacknowledged = 0;
+    let (mut unacknowledged, mut evicted) = (0, 0);
     let mut reloads = std::collections::HashSet::new();
     for seed in seeds {
         let world = run(seed, |_| false).unwrap();
         let counts = super::counts(&world.pool);
         (written, dropped) = (written + counts.1, dropped + counts.2);
         unacknowledged += world.pool.counters.get(Dropped::Unacknowledged);
+        evicted += world.pool.counters.get(Dropped::Evicted);
         requeued += world.oracle.requeued();
         reloads.extend(world.reloads.iter().map(|&(from, to)| (from as u8, to as u8)));
     }
@@ -50,7 +51,7 @@ fn run_all(seeds: Range<u64>) {
         written > 10_000 && dropped > 1000 && requeued > 1000,
         "{written} {dropped} {requeued}"
     );
-    assert!(unacknowledged > 1000, "{unacknowledged}");
+    assert!(unacknowledged > 1000 && evicted > 1000, "{unacknowledged} {evicted}");
     assert_eq!(reloads.len(), 16, "a pair of `balance` values was never reloaded between");
 }
 

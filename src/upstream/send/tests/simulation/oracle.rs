@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use super::config::{LARGEST_QUEUE, SERVERS};
 use super::world::{LARGEST_SEND, WORKERS};
+use crate::upstream::balancer::Balancer;
 use crate::upstream::send::batch::{Batch, Content, FRAME_OVERHEAD};
 use crate::upstream::send::io::LinkId;
 use crate::upstream::send::link::Link;
 use crate::upstream::send::tests::counts;
 use crate::upstream::send::tests::fake_io::{Socket, SocketState};
 use crate::upstream::send::tests::worker::Worker;
-use crate::upstream::{Balance, Pool, Server};
+use crate::upstream::server_list::ServerList;
+use crate::upstream::{Balance, Key, Pool, Server, Unavailable};
 
 const LARGEST_FRAME: usize = 32 + FRAME_OVERHEAD;
+const KEYS: usize = 7;
 
 /// A worker's number, and a client's on that worker.
 type Client = (usize, usize);
@@ -29,8 +32,10 @@ macro_rules! require {
 #[derive(Default)]
 struct Frame {
     client: Client,
-    /// Whether `balance` was `all` at some time before any server had it.
+    /// Whether the upstream made copies at some time before any server had it.
     may_be_copied: bool,
+    /// The servers that the settings since it was sent have allowed it to go to.
+    may_go_to: [bool; SERVERS],
     is_delivered: [bool; SERVERS],
     is_acknowledged: [bool; SERVERS],
     /// The link that it was last seen in, and for each server the link of that server's copy.
@@ -48,6 +53,7 @@ struct Reader {
     last_frames: HashMap<Client, usize>,
 }
 
+#[derive(Default)]
 pub struct Oracle {
     frames: Vec<Frame>,
     readers: [Vec<Reader>; WORKERS],
@@ -55,7 +61,9 @@ pub struct Oracle {
     acknowledged: usize,
     /// Frames in queues at the last check.
     queued: usize,
-    balance: Balance,
+    makes_copies: bool,
+    /// For each key, the servers that its frames may go to now.
+    owners: [[bool; SERVERS]; KEYS],
     has_hashed: bool,
     may_resend: bool,
 }
@@ -66,7 +74,7 @@ pub fn number_of(server: &Arc<Server>) -> usize {
 
 /// A key, the frame's number, and padding to vary the length.
 fn payload(number: usize) -> String {
-    format!("{} {number:04}{}", number % 7, &"........................"[..number % 24])
+    format!("{} {number:04}{}", number % KEYS, &"........................"[..number % 24])
 }
 
 fn number_in(payload: &[u8]) -> Option<usize> {
@@ -82,31 +90,29 @@ impl Frame {
 }
 
 impl Oracle {
-    pub fn new(balance: Balance, may_resend: bool) -> Self {
-        let has_hashed = balance == Balance::Hash;
-        let readers = Default::default();
-        Self {
-            frames: Vec::new(),
-            readers,
-            acknowledged: 0,
-            queued: 0,
-            balance,
-            has_hashed,
-            may_resend,
-        }
+    pub fn new(pool: &Pool, may_resend: bool) -> Self {
+        let mut oracle = Self { may_resend, ..Self::default() };
+        oracle.follow(pool);
+        oracle
     }
 
     pub fn new_frame(&mut self, client: Client) -> String {
-        let may_be_copied = self.balance == Balance::All;
-        self.frames.push(Frame { client, may_be_copied, ..Frame::default() });
+        let (may_be_copied, may_go_to) = (self.makes_copies, self.owners[self.frames.len() % KEYS]);
+        self.frames.push(Frame { client, may_be_copied, may_go_to, ..Frame::default() });
         payload(self.frames.len() - 1)
     }
 
-    pub fn set_balance(&mut self, balance: Balance) {
-        self.balance = balance;
-        self.has_hashed |= balance == Balance::Hash;
-        for frame in self.frames.iter_mut().filter(|frame| !frame.is_acknowledged.contains(&true)) {
-            frame.may_be_copied |= balance == Balance::All;
+    /// Takes note of the pool's settings.
+    pub fn follow(&mut self, pool: &Pool) {
+        let server_list = pool.server_list();
+        self.makes_copies = server_list.options.makes_copies();
+        self.has_hashed |= server_list.options.balance == Balance::Hash;
+        self.owners = std::array::from_fn(|key| owners_of(&server_list, key));
+        for (number, frame) in self.frames.iter_mut().enumerate() {
+            if !frame.is_acknowledged.contains(&true) {
+                frame.may_be_copied |= self.makes_copies;
+                (0..SERVERS).for_each(|at| frame.may_go_to[at] |= self.owners[number % KEYS][at]);
+            }
         }
     }
 
@@ -226,6 +232,7 @@ impl Oracle {
             let frame = &mut self.frames[number];
             let is_repeat = Frame::is_repeat(frame.may_be_copied, &mut frame.is_delivered, server);
             require!(!is_repeat || self.may_resend, "frame {number} was sent twice");
+            require!(frame.may_go_to[server], "frame {number} went to the wrong server, {server}");
             frame.is_requeued |=
                 frame.copy_links[server].or(frame.link).is_some_and(|link| link != socket.link);
             if !frame.is_requeued {
@@ -237,6 +244,22 @@ impl Oracle {
         require!(is_whole || socket.state != SocketState::Closed, "a clean close inside a frame");
         Ok(())
     }
+}
+
+/// With `unavailable = "queue"` a key has its servers whatever their health. With backups, or other
+/// settings, any server may be right.
+fn owners_of(server_list: &ServerList, key: usize) -> [bool; SERVERS] {
+    let ServerList { options, members, .. } = server_list;
+    if options.unavailable == Unavailable::Rehash
+        || options.key == Key::ClientIp
+        || members.iter().any(|member| member.backup)
+    {
+        return [true; SERVERS];
+    }
+    let balancer = Balancer::new(server_list.strategy(false), server_list.candidates(|_| true));
+    let (hash, mut indexes) = (options.hash_of(payload(key).as_bytes(), 0), Vec::new());
+    balancer.replicas(&mut balancer.cursor_at(0), hash, &mut indexes);
+    std::array::from_fn(|server| indexes.iter().any(|&at| number_of(&members[at].server) == server))
 }
 
 /// The number of the whole frame at `offset`, which it moves past that frame.

@@ -32,8 +32,8 @@ pub struct World {
     is_dark: [bool; SERVERS],
     /// `None` if each reload chooses anew.
     resend: Option<bool>,
-    /// In half of the runs every client can be paused, so that drops cannot hide a loss.
-    sources: &'static [Source],
+    /// In half of the runs a full queue always pauses, so that drops cannot hide a loss.
+    may_drop: bool,
     protocol: Option<ServerProtocol>,
     /// The last one that the workers were told of.
     snapshot: Arc<HealthSnapshot>,
@@ -46,20 +46,18 @@ impl World {
         }
         let mut rng = Rng::with_seed(seed);
         let resend = [None, Some(false), Some(true)][rng.usize(..3)];
-        let options = random_options(&mut rng, resend);
+        let may_drop = rng.bool();
+        let options = random_options(&mut rng, resend, may_drop);
         let pool = new_pool(&options);
         let mut world = Self {
             workers: (0..WORKERS).map(|_| LINE.with(|line| Worker::new(&pool, line))).collect(),
-            oracle: Oracle::new(options.balance, resend != Some(false)),
+            oracle: Oracle::new(&pool, resend != Some(false)),
             reloads: Vec::new(),
             is_refusing: [false; SERVERS],
             is_stalled: [false; SERVERS],
             is_dark: [false; SERVERS],
             resend,
-            sources: match rng.bool() {
-                true => &[Source::Stream],
-                false => &[Source::Stream, Source::Datagram, Source::Mirror],
-            },
+            may_drop,
             protocol: None,
             snapshot: pool.snapshot(),
             pool,
@@ -102,7 +100,8 @@ impl World {
             85..89 => self.check_health(),
             89..93 => self.reload(),
             93..97 => {
-                let source = self.sources[self.rng.usize(..self.sources.len())];
+                let sources = [Source::Stream, Source::Datagram, Source::Mirror];
+                let source = sources[if self.may_drop { self.rng.usize(..3) } else { 0 }];
                 self.workers[worker].add_client(source);
             }
             _ => {
@@ -262,7 +261,7 @@ impl World {
     }
 
     fn reload(&mut self) {
-        let options = random_options(&mut self.rng, self.resend);
+        let options = random_options(&mut self.rng, self.resend, self.may_drop);
         match self.rng.u8(..6) {
             0 => self.protocol = Some(protocol("line ending = 'crlf'")),
             1 => self.protocol = None,
@@ -270,8 +269,8 @@ impl World {
             _ => {}
         }
         self.reloads.push((self.pool.server_list().options.balance, options.balance));
-        self.oracle.set_balance(options.balance);
         self.pool.configure(&options, self.protocol.clone());
+        self.oracle.follow(&self.pool);
     }
 
     /// What the pool does on every loop when its snapshot changes.
