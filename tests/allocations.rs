@@ -201,6 +201,19 @@ fn filtered_and_changed_frames_allocate_nothing() {
 }
 
 #[test]
+fn replaced_frames_and_added_hosts_allocate_nothing() {
+    let mut fixture = Fixture::new(&format!(
+        "'line', 'syslog_host', {{ type = 'replace', regex = '(x)', with = '$1.', all = true }}, {ECHO}"
+    ));
+    let input = format!("<1>1 - - {}\n<1>1 - a b\r\n", "x".repeat(20));
+    let output = input.replace("- - ", "- 127.0.0.1 ").replace('x', "x.");
+    let client = fixture.connect();
+    fixture.assert_no_allocations_once_warm(|fixture| {
+        fixture.pass(&client, input.as_bytes(), &client, output.as_bytes())
+    });
+}
+
+#[test]
 fn padding_and_rewritten_frames_allocate_nothing() {
     let cases: [(_, &[u8], &[u8]); 3] = [
         ("'json', compact = true", b"[ 1 ] { }", b"[1]\n{}\n"),

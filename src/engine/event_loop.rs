@@ -144,6 +144,11 @@ impl EventLoop {
         self.core.budget.is_exceeded()
     }
 
+    #[inline]
+    pub fn buffer_limit(&self) -> usize {
+        self.core.budget.shared().limit()
+    }
+
     pub fn is_within_half_budget(&self) -> bool {
         let budget = self.core.budget.shared();
         budget.used() <= budget.limit() / 2

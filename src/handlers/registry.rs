@@ -2,7 +2,7 @@
 
 use super::admission::{ip_filter, limit, proxy_protocol};
 use super::connection::{idle, logging, throttle};
-use super::frames::{filter, framer, insert};
+use super::frames::{filter, framer, insert, replace, syslog_host};
 use super::output::{discard, echo, forward, mirror};
 use super::route;
 use super::setup::kind::Kind;
@@ -25,6 +25,8 @@ pub static KINDS: &[Kind] = &[
     mirror::KIND,
     filter::KIND,
     insert::KIND,
+    replace::KIND,
+    syslog_host::KIND,
     logging::KIND,
     idle::KIND,
     throttle::KIND,

@@ -6,6 +6,7 @@ mod framers;
 mod mutations;
 mod pipelines;
 mod plan;
+mod rewriting;
 mod shipped;
 mod spellings;
 

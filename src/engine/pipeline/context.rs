@@ -181,6 +181,11 @@ impl OutboundContext<'_> {
         &self.event_loop.channels[self.id]
     }
 
+    /// The channel that this one is coupled with.
+    pub fn partner(&self) -> Option<&Channel> {
+        self.event_loop.channel(self.channel().partner()?)
+    }
+
     #[inline]
     fn next(&mut self) -> Option<(&mut dyn Outbound, OutboundContext<'_>)> {
         let (handler, ahead) = self.ahead.split_last_mut()?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::edit::{Client, FrameEdit, Loss, Outcome, Output, Step};
 use super::scratch::Scratch;
 use crate::document::Report;
 use crate::engine::{Context, Frames, Inbound, Initializer, Message};
@@ -56,6 +57,20 @@ impl Spec for Filter {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })
+    }
+
+    fn frame_edit(self: Arc<Self>) -> Option<Arc<dyn FrameEdit>> {
+        Some(self)
+    }
+}
+
+impl FrameEdit for Filter {
+    fn edit(&self, payload: &[u8], _: &mut Client<'_>, _: &mut Output<'_>) -> Outcome {
+        if self.passes(payload) { Ok(Step::Kept) } else { Err(Loss::Filtered) }
+    }
+
+    fn growth(&self) -> usize {
+        0
     }
 }
 

@@ -7,9 +7,11 @@ use regex::bytes::Regex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
+use super::edit::memory::{BATCH_BYTES, is_session_full, largest_read};
+use super::edit::{Client, ClientText, FrameEdit, LONGEST_IP, Outcome, Output, Step};
 use super::scratch::Scratch;
 use crate::document::Report;
-use crate::engine::{Channel, Context, Event, Frames, Inbound, Initializer, Message, Span};
+use crate::engine::{Context, Event, Frames, Inbound, Initializer, Message, Span};
 use crate::framing::Shape;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
@@ -21,15 +23,6 @@ pub const KIND: Kind = Kind::new::<Insert>(
     "insert",
     r#"["line", { type = "insert", text = "{client_ip} ", at = "start" }, "echo"]"#,
 );
-
-/// A batch is passed on once it has this many bytes, to bound the memory that a long text uses.
-const BATCH_BYTES: usize = 64 << 10;
-/// The most that one read may grow by, if each of its bytes were a frame. Reads are capped to this,
-/// because a pause only stops the next read. A datagram cannot be capped, so its frames are
-/// dropped while this much waits to be written.
-const MAX_GROWTH_PER_READ: usize = 2 << 20;
-/// Eight groups of four digits, and the colons between them.
-const LONGEST_IP: usize = 39;
 
 /// Adds text to each of the client's frames.
 ///
@@ -113,11 +106,42 @@ impl Spec for Insert {
 
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
         context.inserted += self.shape().lengths.start();
-        let largest_read = MAX_GROWTH_PER_READ / context.inserted;
+        let largest_read = largest_read(context.inserted);
         Arc::new(move |pipeline| {
             let inserter = Inserter { options: self.clone(), text: Box::default(), largest_read };
             pipeline.add(KIND.name, inserter);
         })
+    }
+
+    fn frame_edit(self: Arc<Self>) -> Option<Arc<dyn FrameEdit>> {
+        Some(self)
+    }
+}
+
+impl FrameEdit for Insert {
+    fn edit(&self, payload: &[u8], client: &mut Client<'_>, out: &mut Output<'_>) -> Outcome {
+        let (before, after) = self.at.around(&self.text);
+        before.iter().try_for_each(|part| out.push(part.fill_in(client)))?;
+        out.push(payload)?;
+        after.iter().try_for_each(|part| out.push(part.fill_in(client)))?;
+        Ok(Step::Written)
+    }
+
+    /// No placeholder is likely to be longer than an address.
+    fn growth(&self) -> usize {
+        let growth =
+            |part: &Part| if let Part::Literal(text) = part { text.len() } else { LONGEST_IP };
+        self.text.iter().map(growth).sum()
+    }
+}
+
+impl At {
+    /// What goes before a payload, and what after it.
+    fn around<T>(self, text: &[T]) -> (&[T], &[T]) {
+        match self {
+            Self::Start => (text, &[]),
+            Self::End => (&[], text),
+        }
     }
 }
 
@@ -131,13 +155,12 @@ impl Part {
         }
     }
 
-    fn fill_in(&self, channel: &Channel) -> Bytes {
-        let peer = channel.peer().0;
+    fn fill_in<'a>(&'a self, client: &'a mut Client<'_>) -> &'a [u8] {
         match self {
-            Self::Literal(bytes) => bytes.clone(),
-            Self::ClientIp => peer.map_or("unix".into(), |peer| peer.ip().to_string().into()),
-            Self::ClientPort => peer.map_or(0, |peer| peer.port()).to_string().into(),
-            Self::Listener => channel.group().name().to_string().into(),
+            Self::Literal(bytes) => bytes,
+            Self::ClientIp => client.texts().ip.as_ref().map_or("unix", |ip| &ip.plain).as_bytes(),
+            Self::ClientPort => client.texts().port.as_bytes(),
+            Self::Listener => client.listener().as_bytes(),
         }
     }
 }
@@ -148,12 +171,6 @@ struct Inserter {
     text: Box<[u8]>,
     /// Allows for the earlier inserts too, with their placeholders at their shortest.
     largest_read: usize,
-}
-
-/// Whether a session holds so much that it may not grow further.
-fn is_full(ctx: &Context<'_>) -> bool {
-    let held = ctx.event_loop.held_by_pair(ctx.id());
-    held >= MAX_GROWTH_PER_READ || (held > 0 && ctx.event_loop.is_over_budget())
 }
 
 #[cold]
@@ -170,14 +187,11 @@ impl Inbound for Inserter {
     }
 
     fn read(&mut self, ctx: &mut Context<'_>, message: Message<'_>) {
-        let (before, after): (&[u8], &[u8]) = match self.options.at {
-            At::Start => (&self.text, &[]),
-            At::End => (&[], &self.text),
-        };
+        let (before, after) = self.options.at.around(&self.text);
         Scratch::with(|batch| {
             let mut payloads = message.parts().peekable();
             while let Some(payload) = payloads.next() {
-                if batch.spans.is_empty() && ctx.channel().is_datagram() && is_full(ctx) {
+                if batch.spans.is_empty() && ctx.channel().is_datagram() && is_session_full(ctx) {
                     return drop_for_memory(ctx, 1 + payloads.count());
                 }
                 let start = batch.data.len();
@@ -196,9 +210,11 @@ impl Inbound for Inserter {
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         if let Event::Active = event {
-            let parts = self.options.text.iter();
-            self.text = parts.flat_map(|part| part.fill_in(ctx.channel())).collect();
-            ctx.channel_mut().cap_reads(MAX_GROWTH_PER_READ / self.text.len().max(1));
+            let (mut texts, mut text) = (ClientText::default(), Vec::new());
+            let client = &mut Client::new(ctx.channel(), &mut texts);
+            self.options.text.iter().for_each(|part| text.extend(part.fill_in(client)));
+            self.text = text.into();
+            ctx.channel_mut().cap_reads(largest_read(self.text.len()));
         }
         ctx.fire(event);
     }

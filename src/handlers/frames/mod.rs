@@ -2,11 +2,14 @@
 
 pub mod bad_frame;
 mod datagram;
+pub mod edit;
 pub mod filter;
 pub mod framer;
 pub mod insert;
 pub mod install;
 mod reader;
+pub mod replace;
 mod report;
 mod scratch;
+pub mod syslog_host;
 mod writer;

@@ -9,6 +9,11 @@ pub const BATCH_LIMIT: usize = 1024;
 
 pub fn pass_on(ctx: &mut Context<'_>, frames: Frames<'_>) {
     ctx.count_frames_in(frames.len());
+    fire_unless_closing(ctx, frames);
+}
+
+#[inline]
+pub fn fire_unless_closing(ctx: &mut Context<'_>, frames: Frames<'_>) {
     if ctx.channel().is_closing() {
         ctx.count_dropped(Dropped::Closed, frames.len());
         log_dropped_on_close(ctx.channel(), frames.len());

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::bad_frame::BadFrame;
+use super::edit::KeepsGoing;
 use super::report::log_dropped_on_close;
 use crate::engine::{
     CloseMode, EncodeError, Frames, Message, Outbound, OutboundContext, Role, Span, buffer_pool,
@@ -30,11 +31,7 @@ impl StreamWriter {
         } else if frames.framing == self.codec.id() {
             frames.wire_runs().for_each(|run| ctx.write(Message::Bytes(run)));
             ctx.count_frames_out(frames.len());
-        } else if let Err((index, reason)) = self.write_encoded(ctx, frames) {
-            let (on, peer) = (ctx.channel().group().name(), ctx.channel().peer());
-            let length = frames.spans[index].payload().len();
-            tracing::warn!(%on, %peer, length, %reason, "frame dropped: it cannot be encoded");
-            ctx.count_dropped(Dropped::Unencodable, 1);
+        } else if let Err(index) = self.write_encoded(ctx, frames) {
             drop_on_close(ctx, frames.len() - index - 1);
             self.has_failed = true;
             // The client is still owed this server's replies, so its relay decides when to close.
@@ -45,29 +42,48 @@ impl StreamWriter {
         }
     }
 
-    /// Writes frames until one cannot be encoded. The error has that frame's index.
+    /// Writes frames until one that cannot be encoded ends the connection. The error is its index.
     fn write_encoded(
         &self,
         ctx: &mut OutboundContext<'_>,
         frames: Frames<'_>,
-    ) -> Result<(), (usize, EncodeError)> {
+    ) -> Result<(), usize> {
         let mut encoded: Vec<u8> = buffer_pool::take();
-        let mut written = 0;
+        let (mut done, mut written) = (0, 0);
         let mut outcome = Ok(());
-        while written < frames.len() && outcome.is_ok() {
+        while done < frames.len() && outcome.is_ok() {
             let (count, error) =
-                self.codec.encode_some(frames.starting_at(written), &mut encoded, PIECE);
+                self.codec.encode_some(frames.starting_at(done), &mut encoded, PIECE);
             written += count;
-            outcome = error.map_or(Ok(()), |error| Err((written, error)));
+            done += count;
             if count > 0 {
                 ctx.write(Message::Bytes(&encoded));
                 encoded.clear();
+            }
+            if let Some(reason) = error {
+                drop_unencodable(ctx, frames.spans[done].payload().len(), reason);
+                match keeps_going(ctx) {
+                    true => done += 1,
+                    false => outcome = Err(done),
+                }
             }
         }
         ctx.count_frames_out(written);
         buffer_pool::give(encoded);
         outcome
     }
+}
+
+#[cold]
+fn drop_unencodable(ctx: &OutboundContext<'_>, length: usize, reason: EncodeError) {
+    let (on, peer) = (ctx.channel().group().name(), ctx.channel().peer());
+    tracing::warn!(%on, %peer, length, %reason, "frame dropped: it cannot be encoded");
+    ctx.count_dropped(Dropped::Unencodable, 1);
+}
+
+/// Whether these are the frames of a client that has them rewritten. Replies never are.
+fn keeps_going(ctx: &OutboundContext<'_>) -> bool {
+    ctx.partner().unwrap_or(ctx.channel()).attribute::<KeepsGoing>().is_some()
 }
 
 fn drop_on_close(ctx: &OutboundContext<'_>, frames: usize) {

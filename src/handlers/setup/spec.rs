@@ -10,6 +10,7 @@ use super::target::{Per, Target};
 use crate::document::{Report, Span};
 use crate::engine::Initializer;
 use crate::framing::{Codec, Shape};
+use crate::handlers::frames::edit::FrameEdit;
 use crate::upstream::UpstreamOptions;
 
 /// A handler with its options: immutable, and shared by every channel that it is built for.
@@ -23,6 +24,11 @@ pub trait Spec: Debug + Send + Sync {
 
     /// The framing, if this is a framer.
     fn codec(&self) -> Option<Arc<dyn Codec>> {
+        None
+    }
+
+    /// The handler's work on one payload, if it needs no state for a client.
+    fn frame_edit(self: Arc<Self>) -> Option<Arc<dyn FrameEdit>> {
         None
     }
 

@@ -7,7 +7,9 @@ mod frames;
 mod idle;
 mod logging;
 mod proxy_protocol;
+mod replace;
 mod route;
+mod syslog_host;
 mod throttle;
 
 use std::cell::RefCell;

@@ -13,6 +13,7 @@ mod persistent;
 mod pipe;
 mod queues;
 mod reload;
+mod rewriting;
 mod senders;
 mod shutdown;
 mod traffic;
