@@ -1,6 +1,6 @@
 //! `check`: validates the config, and draws where each listener's traffic goes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, BufWriter, Write};
 
 use super::failure::Failure;
@@ -63,6 +63,7 @@ fn handler_trees(entries: &Entries, upstreams: &Upstreams) -> Vec<Tree> {
     let tree = |entry: &Entry| {
         let children = match entry.spec.target() {
             Some((Target::Upstream(name), _)) => vec![upstream_tree(upstreams[name])],
+            _ if entry.routes_frames() => frame_route_trees(entry, upstreams),
             _ => (entry.spec.branches().into_iter())
                 .map(|(label, branch)| Tree { label, children: handler_trees(branch, upstreams) })
                 .collect(),
@@ -72,12 +73,35 @@ fn handler_trees(entries: &Entries, upstreams: &Upstreams) -> Vec<Tree> {
     entries.iter().map(tree).collect()
 }
 
+/// Each upstream is drawn once, after the routes, since thousands of them may name it.
+fn frame_route_trees(router: &Entry, upstreams: &Upstreams) -> Vec<Tree> {
+    let (mut named, mut seen) = (Vec::new(), HashSet::new());
+    let mut step = |entry: &Entry| match entry.spec.target() {
+        Some((target, _)) => {
+            if let Target::Upstream(name) = target
+                && seen.insert(name.clone())
+            {
+                named.push(upstream_tree(upstreams[name]));
+            }
+            Tree::leaf(format!("to {target}"))
+        }
+        None => Tree::leaf(if entry.is_last { "drop".into() } else { label(entry) }),
+    };
+    let routes = router.spec.branches().into_iter();
+    let routes = routes
+        .map(|(label, steps)| Tree { label, children: steps.iter().map(&mut step).collect() });
+    let mut trees: Vec<_> = routes.collect();
+    trees.append(&mut named);
+    trees
+}
+
 /// The handler's name, with the options that were set and are not shown elsewhere in the tree.
 fn label(entry: &Entry) -> String {
     let options = entry.options.iter().filter(|o| !["to", "per", "routes"].contains(&&*o.key));
     let options: Vec<_> = options.map(|o| format!("{} = {}", o.key, o.value)).collect();
     match entry.spec.target() {
         Some((target, per)) => format!("{} each {per} to {target}", entry.name),
+        None if entry.routes_frames() => format!("{} each frame", entry.name),
         None if options.is_empty() => entry.name.into(),
         None => format!("{} ({})", entry.name, options.join(", ")),
     }

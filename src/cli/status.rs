@@ -12,7 +12,7 @@ use super::table::{BAD, Cell, GOOD, Table, WARNING, escaped};
 use super::units::{age, bytes, count};
 use crate::config::Source;
 use crate::daemon::admin::control::Client;
-use crate::daemon::admin::report::{ServerState, Status, UpstreamStatus};
+use crate::daemon::admin::report::{ListenerStatus, ServerState, Status, UpstreamStatus};
 use crate::stats::{CloseReason, Counter};
 
 /// The wait between the two readings that the first rates need.
@@ -77,6 +77,7 @@ impl Readings<'_> {
     fn write(&self, out: &mut impl Write, colour: bool) -> io::Result<()> {
         self.summary(out)?;
         self.listeners().write_section(out, colour)?;
+        self.routes().write_section(out, colour)?;
         self.upstreams().write_section(out, colour)?;
         self.servers().write_section(out, colour)?;
         self.losses().write_section(out, colour)
@@ -136,6 +137,21 @@ impl Readings<'_> {
                 self.rate(pair, |l| l.bytes_out, bytes),
                 self.rate(pair, |l| l.frames_in, count),
             ]
+        });
+        Table::new(columns, rows)
+    }
+
+    fn routes(&self) -> Table<4> {
+        let columns = [Left("LISTENER"), Left("ROUTE"), Right("FRAMES"), Right("FRAMES/s")];
+        let [before, now] = [self.before, self.now].map(|status| {
+            status.listeners.iter().flat_map(|ListenerStatus { name, routes, .. }| {
+                routes.iter().map(move |route| ((name, &route.name), route))
+            })
+        });
+        let before: HashMap<_, _> = before.collect();
+        let rows = now.map(|(key @ (listener, name), route)| {
+            let rate = self.rate((before.get(&key).copied(), route), |r| r.frames, count);
+            [listener.into(), name.into(), count(route.frames).into(), rate]
         });
         Table::new(columns, rows)
     }

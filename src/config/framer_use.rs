@@ -27,9 +27,13 @@ fn check_pipeline(
                 warn(entry, option, "on UDP, where each datagram is one frame", report);
             }
         }
+        let sends = |later: &Entry| {
+            later.spec.target().is_some_and(|(to, _)| inherits_framing(to, upstreams))
+        };
         let writes = |later: &Entry| {
             (has_streams && may_answer(later))
-                || later.spec.target().is_some_and(|(to, _)| inherits_framing(to, upstreams))
+                || sends(later)
+                || later.spec.branches().iter().any(|(_, route)| route.iter().any(sends))
         };
         if !pipeline[index + 1..].iter().any(writes) {
             let why = "here, since this framer writes nothing; give it to the framer in the \

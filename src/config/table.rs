@@ -2,9 +2,7 @@
 
 use crate::document::{Node, Report};
 use crate::handlers::{Entries, KINDS, PipelineReader, Place};
-use crate::values::{Address, Size, SocketOptions};
-
-const MAX_NAME: usize = 128;
+use crate::values::{self, Address, Size, SocketOptions};
 
 /// The value read from a table, with the table's node for later error positions.
 pub(super) struct Table<'a, T> {
@@ -36,10 +34,8 @@ pub(super) fn named_tables<'a>(
     tables
 }
 
-/// Names end up in logs, metrics and tables.
 pub(super) fn check_name(name: &str, node: Node, report: &mut Report) {
-    if !(1..=MAX_NAME).contains(&name.len()) || name.contains(char::is_control) {
-        let message = format!("a name has 1 to {MAX_NAME} bytes, and no control characters");
+    if let Err(message) = values::check_name(name) {
         report.error(node.key_span(), message);
     }
 }
@@ -63,7 +59,7 @@ pub(super) fn pipeline(
     place: Place,
     report: &mut Report,
 ) -> Option<Entries> {
-    Some(PipelineReader { kinds: KINDS, report }.pipeline(table.get(key)?, place))
+    Some(PipelineReader::new(KINDS, report).pipeline(table.get(key)?, place))
 }
 
 /// Checks the `socket` of `table`, and adjusts a default water mark to the one that is set.

@@ -185,8 +185,7 @@ fn visit_senders<'a>(
 ) {
     for entry in pipeline.iter() {
         if entry.spec.codec().is_some() {
-            let options = entry.options.iter().map(|each| format!(" {}={}", each.key, each.value));
-            framer = Some(entry.name.to_owned() + &options.collect::<String>());
+            framer = Some(entry.definition());
         }
         if let Some((target, Per::Frame)) = entry.spec.target() {
             visit(target, framer.as_ref());

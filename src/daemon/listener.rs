@@ -8,6 +8,7 @@ use super::descriptors::Allowance;
 use super::pools::Pools;
 use crate::config::ListenerPlan;
 use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, StreamOptions};
+use crate::handlers::route::RouteCounts;
 use crate::handlers::{
     BuildContext, ReloadState, Target, Transport, is_one_way, prepare_accept, prepare_listener,
 };
@@ -48,6 +49,7 @@ impl Listener {
             streams: group(),
             sessions: group(),
             tap: Arc::default(),
+            routes: RouteCounts::default(),
             counters,
         });
         Self {
@@ -71,6 +73,7 @@ impl Listener {
     }
 
     pub fn set_plan(&mut self, plan: ListenerPlan) {
+        self.state.routes.follow(&plan.pipeline);
         self.plan = plan;
         self.bootstraps.clear();
     }
@@ -114,6 +117,7 @@ impl Listener {
         let (tap, pools) = (state.tap.clone(), |target: &Target| context.pools.get(target));
         let mut build = BuildContext::new(transport, &mut self.reload_state);
         build.pools = Some(&pools);
+        build.route_counts = state.routes.by_name();
         build.is_dry_run = context.is_dry_run;
         build.finishing = Arc::new(move |pipeline| tap.join(pipeline));
         let child = prepare_listener(&plan.pipeline, &mut build, plan.access_log);

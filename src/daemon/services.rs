@@ -17,6 +17,7 @@ use super::sockets::Sockets;
 use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
 use crate::config::{ListenerPlan, Plan};
 use crate::engine::{Bound, EventLoopGroup, ServerBootstrap, ServerChannel};
+use crate::handlers::Reloaded;
 use crate::stats::CloseReason;
 use crate::upstream::{Network, Pool, send};
 use crate::values::Address;
@@ -91,6 +92,7 @@ impl Services {
         let changed = self.update_listeners(plan, &changed_pools);
         self.update_channels(&wanted, &changed, &allowances);
         notes.extend(self.listen_on(wanted.iter().map(|wanted| &wanted.key)));
+        self.tell_clients(&changed);
         // Wait for every loop, so that the reload is in effect when it returns.
         self.loops.ask(|_| ());
         stale.iter().for_each(Pool::renew_connections);
@@ -219,6 +221,20 @@ impl Services {
                 drops: udp.map(|socket| KernelDrops::new(socket.clone())).collect(),
             };
             self.serving.insert(key.clone(), serving);
+        }
+    }
+
+    /// Lets the connected clients of listeners that route frames follow the new routes.
+    fn tell_clients(&self, changed: &HashSet<String>) {
+        let listeners = changed.iter().filter_map(|name| self.listeners.get(name));
+        let routing = listeners.filter(|listener| !listener.state.routes.is_empty());
+        for group in routing.map(|listener| listener.state.streams.clone()) {
+            self.loops.workers.broadcast(move |event_loop| {
+                event_loop
+                    .members(&group)
+                    .into_iter()
+                    .for_each(|id| event_loop.notify(id, Reloaded));
+            });
         }
     }
 

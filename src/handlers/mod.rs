@@ -11,7 +11,8 @@ mod setup;
 mod tests;
 
 pub use admission::proxy_protocol;
-pub use output::frame_forward::{FrameDestination, Stop};
+pub use output::frame_forward::FrameDestination;
+pub use output::one_way::{Reloaded, Stop};
 pub use registry::KINDS;
 pub use setup::assembly::{is_one_way, prepare_accept, prepare_listener, prepare_upstream};
 pub use setup::build_context::{BuildContext, ReloadState, Transport};

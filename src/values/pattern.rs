@@ -4,6 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use regex::bytes::{Regex, RegexBuilder};
+use regex_syntax::ParserBuilder;
+use regex_syntax::hir::Hir;
 
 use super::text::text_value;
 
@@ -16,13 +18,15 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let regex = RegexBuilder::new(text).unicode(false).dot_matches_new_line(true).build();
-        regex.map(Self).map_err(|error| {
-            // The lines before the last repeat the pattern, which a diagnostic shows anyway.
-            let error = error.to_string();
-            let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
-            format!("invalid regular expression: {reason}")
-        })
+        regex.map(Self).map_err(describe)
     }
+}
+
+fn describe(error: impl fmt::Display) -> String {
+    // The lines before the last repeat the pattern, which a diagnostic shows anyway.
+    let error = error.to_string();
+    let reason = error.lines().last().unwrap_or_default().trim_start_matches("error: ");
+    format!("invalid regular expression: {reason}")
 }
 
 impl PartialEq for Pattern {
@@ -40,3 +44,32 @@ impl fmt::Display for Pattern {
 }
 
 text_value!(Pattern, "regex", "a regular expression in quotes", str::parse);
+
+/// A [`Pattern`] that is yet to be compiled, together with others.
+#[derive(Clone, Debug)]
+pub struct ParsedPattern {
+    pub text: String,
+    pub syntax: Hir,
+}
+
+impl FromStr for ParsedPattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut parser =
+            ParserBuilder::new().unicode(false).utf8(false).dot_matches_new_line(true).build();
+        let syntax = parser.parse(text).map_err(describe)?;
+        if syntax.properties().look_set().contains_word_unicode() {
+            return Err("a word boundary cannot be under `(?u)` here; write `(?-u:\\b)`".into());
+        }
+        Ok(Self { text: text.into(), syntax })
+    }
+}
+
+impl fmt::Display for ParsedPattern {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "/{}/", self.text)
+    }
+}
+
+text_value!(ParsedPattern, "regex", "a regular expression in quotes", str::parse);

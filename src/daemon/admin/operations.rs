@@ -66,6 +66,7 @@ pub(crate) mod fake {
         fn status(&self) -> Status {
             let reasons = |reason: &str, count| Reasons::from([(reason.to_owned(), count)]);
             let listener = ListenerStatus {
+                routes: vec![RouteStatus { name: "noise".into(), frames: 7 }],
                 name: "web".into(),
                 addresses: vec!["127.0.0.1:8007".into()],
                 connections_open: 1,

@@ -57,6 +57,17 @@ pub struct ListenerStatus {
     pub frames_dropped: Reasons,
     pub connections_refused: Reasons,
     pub connections_closed: Reasons,
+    /// Those with `per = "frame"`, in order.
+    pub routes: Vec<RouteStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct RouteStatus {
+    /// Its `name`, or else its position.
+    pub name: String,
+    /// The frames that it has matched.
+    pub frames: u64,
 }
 
 /// Frames received = written + queued + dropped.

@@ -6,11 +6,12 @@ use std::sync::{Arc, Weak};
 use socket2::Socket;
 
 use super::report::{
-    Connection, ListenerStatus, ServerState, ServerStatus, Stalled, UpstreamStatus,
+    Connection, ListenerStatus, RouteStatus, ServerState, ServerStatus, Stalled, UpstreamStatus,
 };
 use super::tap::Tap;
 use crate::engine::{Channel, ChannelGroup, EventLoop, Role, kernel_drops};
 use crate::handlers::FrameDestination;
+use crate::handlers::route::RouteCounts;
 use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
 use crate::upstream::{Member, Pool};
 
@@ -22,6 +23,7 @@ pub struct ListenerState {
     pub streams: Arc<ChannelGroup>,
     pub sessions: Arc<ChannelGroup>,
     pub tap: Arc<Tap>,
+    pub routes: RouteCounts,
 }
 
 /// The listeners and pools of the running config.
@@ -80,7 +82,7 @@ impl ListenerEntry {
 
     pub fn report(&self) -> ListenerStatus {
         self.collect_kernel_drops();
-        let ListenerState { counters, streams, .. } = &*self.state;
+        let ListenerState { counters, streams, routes, .. } = &*self.state;
         let connections_closed = counters.by_label::<CloseReason>();
         let connections_total = counters.get(Stat::Opened);
         ListenerStatus {
@@ -97,6 +99,11 @@ impl ListenerEntry {
             frames_dropped: counters.by_label::<Dropped>(),
             connections_refused: counters.by_label::<Refusal>(),
             connections_closed,
+            routes: routes
+                .read()
+                .into_iter()
+                .map(|(name, frames)| RouteStatus { name, frames })
+                .collect(),
         }
     }
 }

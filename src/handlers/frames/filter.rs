@@ -19,7 +19,8 @@ pub const KIND: Kind = Kind::with_reader::<Filter>(
     "filter",
     r#"["line", { type = "filter", drop = '^DEBUG\b' }, "echo"]"#,
     |node, reader| reader.validated(node, Filter::validate),
-);
+)
+.edits_frames();
 
 /// Drops some of the client's frames, by a regular expression.
 ///

@@ -22,7 +22,8 @@ use crate::values::{ByteString, choice, choose, non_empty};
 pub const KIND: Kind = Kind::new::<Insert>(
     "insert",
     r#"["line", { type = "insert", text = "{client_ip} ", at = "start" }, "echo"]"#,
-);
+)
+.edits_frames();
 
 /// Adds text to each of the client's frames.
 ///

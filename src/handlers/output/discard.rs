@@ -6,11 +6,12 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::dry_run;
+use crate::document::Span;
 use crate::engine::{CloseMode, Context, Event, Inbound, Initializer};
 use crate::handlers::setup::access_log;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
-use crate::handlers::setup::spec::Spec;
+use crate::handlers::setup::spec::{Entry, Spec};
 use crate::stats::CloseReason;
 
 pub const KIND: Kind = Kind::new::<Discard>("discard", r#"["logging", "discard"]"#).last();
@@ -19,6 +20,10 @@ pub const KIND: Kind = Kind::new::<Discard>("discard", r#"["logging", "discard"]
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Discard {}
+
+pub fn entry(span: Span) -> Entry {
+    Entry::implied(KIND.name, Discard {}, span)
+}
 
 impl Spec for Discard {
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {

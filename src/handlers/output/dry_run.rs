@@ -4,9 +4,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use super::upstream_ref::UpstreamRef;
-use crate::engine::{
-    CloseMode, Context, EncodeError, Event, FramingId, Inbound, Initializer, Message,
-};
+use crate::engine::{CloseMode, Context, Event, FramingId, Inbound, Initializer, Message};
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Per;
 use crate::stats::{CloseReason, Dropped};
@@ -52,13 +50,6 @@ impl Reporter {
     fn new(name: &'static str, upstream: Option<(Arc<UpstreamRef>, Per)>, is_last: bool) -> Self {
         Self { name, upstream, dry_run: None, is_last, has_ended: false }
     }
-
-    fn destination(&self, payload: &[u8], framing: FramingId) -> Result<String, EncodeError> {
-        match &self.dry_run {
-            Some(dry_run) => Ok(dry_run.servers_for(payload, framing)?.join(",")),
-            None => Ok(self.name.into()),
-        }
-    }
 }
 
 impl Inbound for Reporter {
@@ -72,16 +63,17 @@ impl Inbound for Reporter {
                 ctx.count_dropped(Dropped::Closed, 1);
                 continue;
             }
-            let destination = self.destination(payload, framing).unwrap_or_else(|error| {
-                ctx.count_dropped(Dropped::Unencodable, 1);
+            let servers = self
+                .dry_run
+                .as_ref()
+                .map(|dry_run| describe_servers(ctx, dry_run, payload, framing));
+            let destination = servers.unwrap_or(Ok(self.name.into())).unwrap_or_else(|dropped| {
                 self.has_ended = matches!(self.upstream, Some((_, Per::Connection)));
-                format!("dropped ({error})")
+                dropped
             });
             let _ = writeln!(report, "{prefix}{destination}\t{}", payload.escape_ascii());
         }
-        // The report is the client's only reply, so it passes no framer and is paced like any other.
-        let id = ctx.id();
-        ctx.event_loop.write_at_head(id, Message::Bytes(report.as_bytes()));
+        print(ctx, &report);
         if self.has_ended && self.is_last {
             ctx.close(CloseReason::Unencodable, CloseMode::Graceful);
         }
@@ -89,24 +81,39 @@ impl Inbound for Reporter {
     }
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
-        let id = ctx.id();
-        match (event, &self.upstream) {
-            (Event::Active, Some((upstream, per))) => {
-                let client = ctx.channel().peer().0.map(|peer| peer.ip());
-                self.dry_run = Some(DryRun::new(
-                    &upstream.pool,
-                    &upstream.inherited,
-                    client,
-                    *per == Per::Frame,
-                ));
-            }
-            (Event::ReadComplete, _) => ctx.flush(),
-            (Event::WritabilityChanged, _) => ctx.event_loop.apply_backpressure(id, id),
-            (Event::InputClosed, _) if self.is_last => {
-                ctx.close(CloseReason::ClientClosed, CloseMode::Graceful)
-            }
-            _ => {}
+        if let (Event::Active, Some((upstream, per))) = (event, &self.upstream) {
+            self.dry_run = Some(upstream.dry_run(ctx, *per == Per::Frame));
         }
-        ctx.fire(event);
+        handle_event(ctx, event, self.is_last);
     }
+}
+
+/// The servers that would get a frame. An error says why it would be dropped, and has been counted.
+pub fn describe_servers(
+    ctx: &Context<'_>,
+    dry_run: &DryRun,
+    payload: &[u8],
+    framing: FramingId,
+) -> Result<String, String> {
+    dry_run.servers_for(payload, framing).map(|servers| servers.join(",")).map_err(|error| {
+        ctx.count_dropped(Dropped::Unencodable, 1);
+        format!("dropped ({error})")
+    })
+}
+
+/// The report is the client's only reply, so it passes no framer and is paced like any other.
+pub fn print(ctx: &mut Context<'_>, report: &str) {
+    let id = ctx.id();
+    ctx.event_loop.write_at_head(id, Message::Bytes(report.as_bytes()));
+}
+
+pub fn handle_event(ctx: &mut Context<'_>, event: Event<'_>, is_last: bool) {
+    let id = ctx.id();
+    match event {
+        Event::ReadComplete => ctx.flush(),
+        Event::WritabilityChanged => ctx.event_loop.apply_backpressure(id, id),
+        Event::InputClosed if is_last => ctx.close(CloseReason::ClientClosed, CloseMode::Graceful),
+        _ => {}
+    }
+    ctx.fire(event);
 }

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::upstream_ref::UpstreamRef;
 use super::{dry_run, frame_forward, relay};
-use crate::document::Report;
+use crate::document::{Report, Span};
 use crate::engine::Initializer;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::delivery;
@@ -36,6 +36,10 @@ pub struct Forward {
     /// dropped.
     #[serde(default)]
     pub per: Per,
+}
+
+pub fn entry(to: Target, per: Per, span: Span) -> Entry {
+    Entry::implied(KIND.name, Forward { to, per }, span)
 }
 
 impl Spec for Forward {

@@ -80,7 +80,8 @@ impl Inbound for FrameMirror {
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         if let Event::Active = event {
-            self.producer = Some(self.upstream.producer(ctx, Source::Mirror));
+            let client = ctx.id();
+            self.producer = Some(self.upstream.producer(ctx.event_loop, client, Source::Mirror));
         }
         ctx.fire(event);
     }

@@ -3,11 +3,12 @@
 mod connection_mirror;
 mod datagram_limit;
 pub mod discard;
-mod dry_run;
+pub mod dry_run;
 pub mod echo;
 pub mod forward;
 pub mod frame_forward;
 mod last_replies;
 pub mod mirror;
+pub mod one_way;
 mod relay;
-mod upstream_ref;
+pub mod upstream_ref;

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::engine::Context;
+use crate::engine::{ChannelId, Context, EventLoop};
 use crate::handlers::frames::install::install;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Target;
-use crate::upstream::send::{self, Producer, Source};
-use crate::upstream::{Pool, ServerProtocol};
+use crate::upstream::send::{self, Producer, SenderKey, Source};
+use crate::upstream::{DryRun, Pool, ServerProtocol};
 
-/// Where a `forward` or `mirror` sends, and the framing that its servers inherit if they have none.
+/// Where a `forward`, a `mirror` or a route sends, and the framing that its servers inherit if they have none.
 pub struct UpstreamRef {
     pub pool: Arc<Pool>,
     pub inherited: ServerProtocol,
@@ -28,8 +28,21 @@ impl UpstreamRef {
         Arc::new(Self { pool: pools(target), inherited })
     }
 
-    pub fn producer(&self, ctx: &mut Context<'_>, source: Source) -> Producer {
-        let client = ctx.id();
-        send::producer(ctx.event_loop, &self.pool, &self.inherited, client, source)
+    pub fn sender(&self) -> SenderKey {
+        SenderKey::new(&self.pool, &self.inherited)
+    }
+
+    pub fn producer(
+        &self,
+        event_loop: &mut EventLoop,
+        client: ChannelId,
+        source: Source,
+    ) -> Producer {
+        send::producer(event_loop, &self.pool, &self.inherited, client, source)
+    }
+
+    pub fn dry_run(&self, ctx: &Context<'_>, per_frame: bool) -> DryRun {
+        let client = ctx.channel().peer().0.map(|peer| peer.ip());
+        DryRun::new(&self.pool, &self.inherited, client, per_frame)
     }
 }

@@ -1,22 +1,23 @@
 //! The options of `route`, and their checks.
 
-use std::fmt;
 use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::matching::{Matchers, ServerName, Table};
+use super::frame;
+use super::keys::{FRAME_KEYS, Route};
+use super::matching::{Matchers, Table};
 use super::switch::{self, Routes};
-use crate::document::{Node, Report, Span, read_later};
+use crate::document::{Node, Report, read_later};
 use crate::engine::Initializer;
-use crate::handlers::output::forward::{self, Forward};
+use crate::handlers::output::forward;
 use crate::handlers::setup::assembly::prepare_branch;
 use crate::handlers::setup::build_context::BuildContext;
-use crate::handlers::setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
+use crate::handlers::setup::kind::{Kind, PipelineReader, Place};
 use crate::handlers::setup::spec::{Entries, Entry, Flow, Spec};
-use crate::handlers::setup::target::{Per, Target};
-use crate::values::{ByteString, Cidr, List, Timeout, non_empty};
+use crate::handlers::setup::target::Per;
+use crate::values::{List, Timeout};
 
 pub const KIND: Kind = Kind::with_reader::<Router>(
     "route",
@@ -32,9 +33,9 @@ pub const KIND: Kind = Kind::with_reader::<Router>(
 /// A protocol name in a ClientHello has a length of one byte.
 const MAX_ALPN: usize = 255;
 
-/// Chooses the rest of the pipeline by a stream's first bytes, or by its client's address.
+/// Chooses where each connection or each frame goes, by its bytes or by its client's address.
 ///
-/// The first route that matches wins. If an earlier route needs more bytes to decide, `route` waits
+/// Per connection, the first route that matches wins. If an earlier route needs more bytes to decide, `route` waits
 /// for them. It then replaces itself with the chosen route's pipeline, which gets every byte. A
 /// client that matches no route is closed. It works on streams only, before any framer. TLS passes
 /// through untouched.
@@ -42,15 +43,22 @@ const MAX_ALPN: usize = 255;
 /// A ClientHello may span any number of records, and be as long as TLS allows (131,396 bytes).
 /// Names match in any letter case. `sni` and `alpn` fail as soon as the bytes cannot be a
 /// ClientHello.
+///
+/// Per frame, it comes after the framer, or on UDP. The first route that matches wins, unless it has
+/// `continue = true`, and a destination gets a frame once. A frame that matches no route is dropped,
+/// and counted as `no_route`. Replies are dropped.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Router {
+    /// Whether a route is chosen once for each connection, or for each frame.
+    #[serde(default)]
+    pub per: Per,
     /// The routes, in order. A route matches if all of its matchers do, and a list matches if any
-    /// of its items does. A route without matchers is the default, and must come last.
+    /// of its items does. A route without matchers is the default, and comes last.
     #[serde(deserialize_with = "read_later")]
     #[schemars(with = "List<Route>")]
     pub routes: Vec<Route>,
-    /// How long to wait for the bytes that decide the route. After that, or when the client ends
+    /// Per connection: how long to wait for the bytes that decide the route. After that, or when the client ends
     /// its input, routes that still need bytes are skipped. The first remaining route that matches
     /// wins, which may be the default.
     #[serde(default = "default_timeout")]
@@ -61,74 +69,53 @@ fn default_timeout() -> Timeout {
     Timeout::seconds(5)
 }
 
-/// An empty list is a matcher that is not set.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-#[schemars(inline, description = "")]
-pub struct Route {
-    /// The server name in a TLS ClientHello: exact, or `*.example.com` for any one label.
-    #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
-    pub sni: List<ServerName>,
-    /// A protocol that a TLS ClientHello offers, such as `h2`.
-    #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
-    pub alpn: List<ByteString>,
-    /// The bytes that the stream starts with.
-    #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
-    pub prefix: List<ByteString>,
-    /// The client's address.
-    #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
-    pub client: List<Cidr>,
-    /// Short for a `pipeline` that only forwards to this address or upstream.
-    to: Option<Target>,
-    /// The handlers that replace `route` for this client.
-    #[serde(deserialize_with = "read_later")]
-    #[schemars(with = "PipelineSchema")]
-    pub pipeline: Entries,
-}
-
-impl Route {
-    pub fn is_default(&self) -> bool {
-        self.sni.is_empty()
-            && self.alpn.is_empty()
-            && self.prefix.is_empty()
-            && self.client.is_empty()
-    }
-}
-
 fn read(node: Node, reader: &mut PipelineReader) -> Option<Arc<dyn Spec>> {
     let router = reader.options::<Router>(node);
-    let list = node.get("routes")?;
+    let list = node.get("routes").filter(|_| !reader.report.has_error_at(node, "per"))?;
     let items = list.items();
     if items.is_empty() {
         reader.report.error(list.span(), "`routes` cannot be empty");
     }
-    let mut routes = Vec::new();
-    for (index, &item) in items.iter().enumerate() {
+    if router.as_ref().is_some_and(|router| router.per == Per::Frame) {
+        if let Some(timeout) = node.get("timeout") {
+            reader.report.error(timeout.key_span(), "`timeout` needs `per = \"connection\"`");
+        }
+        return frame::read(list, reader);
+    }
+    let (mut routes, path) = (Vec::new(), reader.route_path.clone());
+    for (&item, position) in items.iter().zip(1..) {
+        reader.route_path = format!("{path}{position}.");
         let Some(route) = read_route(item, reader) else { continue };
-        if route.is_default() && index + 1 < items.len() && !reader.report.is_faulty(item) {
+        if route.is_default() && position < items.len() && !reader.report.is_faulty(item) {
             let message = "this route has no matcher, so the routes after it are never reached; \
                            put the default last";
             reader.report.error(item.span(), message);
         }
         routes.push(route);
     }
+    reader.route_path = path;
     Some(Arc::new(Router { routes, ..router? }))
 }
 
 fn read_route(node: Node, reader: &mut PipelineReader) -> Option<Route> {
-    let mut route: Route = reader.report.read(node)?;
-    let report = &mut *reader.report;
-    if route.prefix.iter().any(|prefix| prefix.is_empty()) {
-        report.error(node.span_of("prefix"), "a prefix cannot be empty");
-    }
+    let mut route = Route::read(node, &FRAME_KEYS, Per::Frame, reader.report)?;
+    let (report, span) = (&mut *reader.report, node.span_of("to"));
     if route.alpn.iter().any(|name| !(1..=MAX_ALPN).contains(&name.len())) {
         report.error(node.span_of("alpn"), format!("a protocol name has 1 to {MAX_ALPN} bytes"));
     }
-    route.pipeline = match (route.to.take(), node.get("pipeline")) {
-        (Some(to), None) => forward_to(to, node.span_of("to")),
-        (None, Some(pipeline)) => reader.pipeline(pipeline, Place::Listener),
+    route.pipeline = match (&route.to[..], node.get("pipeline")) {
+        ([to], None) => {
+            let entries = vec![forward::entry(to.clone(), Per::Connection, span.clone())];
+            Entries { entries, span, has_gaps: false }
+        }
+        ([], Some(pipeline)) => reader.pipeline(pipeline, Place::Listener),
+        ([_, _, ..], _) => {
+            report.error(span, "a list in `to` needs `per = \"frame\"` on its `route`");
+            return None;
+        }
         _ => {
-            if !report.has_error_at(node, "to") && !report.has_error_at(node, "pipeline") {
+            let is_explained = ["to", "pipeline"].iter().any(|key| report.has_error_at(node, key));
+            if !is_explained && node.get("drop").is_none() {
                 report.error(node.span(), "a route has either `to` or a `pipeline`");
             }
             return None;
@@ -137,23 +124,14 @@ fn read_route(node: Node, reader: &mut PipelineReader) -> Option<Route> {
     Some(route)
 }
 
-fn forward_to(to: Target, span: Span) -> Entries {
-    let entry = Entry {
-        name: forward::KIND.name,
-        span: span.clone(),
-        spec: Arc::new(Forward { to, per: Per::Connection }),
-        is_last: true,
-        options: Vec::new(),
-    };
-    Entries { entries: vec![entry], span, has_gaps: false }
-}
-
 impl Spec for Router {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
-        flow.require_stream(entry, report);
+        if flow.is_datagram {
+            let message = "`route` works on streams only, and this is UDP; to route each datagram, set `per = \"frame\"`";
+            report.error(entry.span.clone(), message);
+        }
         if flow.codec.is_some() {
-            let message =
-                "`route` comes before any framer; move the framer into a route's `pipeline`";
+            let message = "`route` comes before any framer; move the framer into a route's `pipeline`, or set `per = \"frame\"`";
             report.error(entry.span.clone(), message);
         }
         // Check the routes as if this handler were correctly placed, to avoid follow-on errors.
@@ -176,22 +154,5 @@ impl Spec for Router {
 
     fn branches(&self) -> Vec<(String, &Entries)> {
         self.routes.iter().map(|route| (route.to_string(), &route.pipeline)).collect()
-    }
-}
-
-impl fmt::Display for Route {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let matchers = [
-            ("sni", self.sni.to_string()),
-            ("alpn", self.alpn.to_string()),
-            ("prefix", self.prefix.to_string()),
-            ("client", self.client.to_string()),
-        ];
-        let set = matchers.iter().filter(|(_, values)| !values.is_empty());
-        let set: Vec<_> = set.map(|(matcher, values)| format!("{matcher} {values}")).collect();
-        match self.is_default() {
-            true => f.write_str("otherwise"),
-            false => write!(f, "if {}", set.join(" and ")),
-        }
     }
 }

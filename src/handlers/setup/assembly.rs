@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::access_log;
 use super::build_context::{BuildContext, ReloadState, Transport};
-use super::spec::Entries;
+use super::spec::{Entries, Entry};
 use super::target::Per;
 use crate::engine::{Context, Inbound, Initializer, Message};
 use crate::upstream::ServerProtocol;
@@ -34,8 +34,12 @@ pub fn prepare_listener(
 /// Whether a pipeline sends only per frame, so that its clients have no server connections of their
 /// own and get no replies.
 pub fn is_one_way(entries: &Entries) -> bool {
-    let pers = || entries.iter().map(|entry| entry.spec.target().map(|(_, per)| per));
-    pers().next_back() == Some(Some(Per::Frame)) && pers().flatten().all(|per| per == Per::Frame)
+    let per = |entry: &Entry| match entry.routes_frames() {
+        true => Some(Per::Frame),
+        false => entry.spec.target().map(|(_, per)| per),
+    };
+    entries.last().and_then(per) == Some(Per::Frame)
+        && entries.iter().filter_map(per).all(|per| per == Per::Frame)
 }
 
 /// A listener's `accept_pipeline`.
@@ -58,15 +62,20 @@ pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol 
 
 /// A listener's whole pipeline, or a route's. Leaves `context` unchanged.
 pub fn prepare_branch(entries: &Entries, context: &mut BuildContext<'_>) -> Initializer {
-    let before = (context.codec.clone(), context.inserted);
+    let before = (context.codec.clone(), context.inserted, context.handlers.clone());
     let mut steps = prepare_each(entries, context);
-    (context.codec, context.inserted) = before;
+    (context.codec, context.inserted, context.handlers) = before;
     steps.push(context.finishing.clone());
     in_order(steps)
 }
 
 fn prepare_each(entries: &Entries, context: &mut BuildContext<'_>) -> Vec<Initializer> {
-    entries.iter().map(|entry| entry.spec.clone().prepare(context)).collect()
+    let prepare = |entry: &Entry| {
+        let initializer = entry.spec.clone().prepare(context);
+        context.handlers.extend((!entry.is_last).then(|| entry.definition()));
+        initializer
+    };
+    entries.iter().map(prepare).collect()
 }
 
 fn in_order(steps: Vec<Initializer>) -> Initializer {

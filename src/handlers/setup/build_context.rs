@@ -2,6 +2,7 @@
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use super::target::Target;
@@ -35,6 +36,8 @@ type PoolFinder<'a> = &'a dyn Fn(&Target) -> Arc<Pool>;
 pub struct BuildContext<'a> {
     /// The matchers of the routes that lead to the handler being prepared.
     pub routes: Vec<String>,
+    /// The definitions of the handlers before it.
+    pub handlers: Vec<String>,
     pub transport: Transport,
     /// The framer that comes before the handler being prepared.
     pub codec: Option<Arc<dyn Codec>>,
@@ -44,6 +47,8 @@ pub struct BuildContext<'a> {
     /// Runs on each client's pipeline once that is complete.
     pub finishing: Initializer,
     pub pools: Option<PoolFinder<'a>>,
+    /// The counters of the listener's routes for frames, by name.
+    pub route_counts: HashMap<String, Arc<AtomicU64>>,
     reload_state: &'a mut ReloadState,
 }
 
@@ -54,12 +59,14 @@ impl<'a> BuildContext<'a> {
         reload_state.codecs.retain(|_, codec| codec.strong_count() > 0);
         Self {
             routes: Vec::new(),
+            handlers: Vec::new(),
             transport,
             codec: None,
             inserted: 0,
             is_dry_run: false,
             finishing: Arc::new(|_| ()),
             pools: None,
+            route_counts: HashMap::new(),
             reload_state,
         }
     }
@@ -79,7 +86,18 @@ impl<'a> BuildContext<'a> {
     }
 
     pub fn reload_state<T: Default + Send + Sync + 'static>(&mut self) -> Arc<T> {
-        let key = (TypeId::of::<T>(), self.routes.clone());
+        self.state_under(self.routes.clone())
+    }
+
+    /// Like [`Self::reload_state`], but only for the same transport and after the same handlers.
+    pub fn state_of_this_place<T: Default + Send + Sync + 'static>(&mut self) -> Arc<T> {
+        self.state_under(
+            [&self.routes, &[format!("{:?}", self.transport)][..], &self.handlers].concat(),
+        )
+    }
+
+    fn state_under<T: Default + Send + Sync + 'static>(&mut self, place: Vec<String>) -> Arc<T> {
+        let key = (TypeId::of::<T>(), place);
         let requests = self.reload_state.requests.entry(key.clone()).or_default();
         *requests += 1;
         let value = self

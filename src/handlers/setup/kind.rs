@@ -12,8 +12,9 @@ use crate::values::{alternatives, choose};
 /// The pipelines that a config has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// A listener's `pipeline`, or a route's.
+    /// A listener's `pipeline`, or that of a route for connections.
     Listener,
+    FrameRoute,
     Accept,
     Upstream,
 }
@@ -22,6 +23,7 @@ impl Place {
     pub fn describe(self) -> &'static str {
         match self {
             Self::Listener => "a listener's `pipeline`",
+            Self::FrameRoute => "the `pipeline` of a route for frames",
             Self::Accept => "an `accept_pipeline`",
             Self::Upstream => "an upstream's `pipeline`",
         }
@@ -69,6 +71,11 @@ impl Kind {
         Self { places, ..self }
     }
 
+    /// For a handler whose [`Spec::frame_edit`] is all its work.
+    pub const fn edits_frames(self) -> Self {
+        self.places(&[Place::Listener, Place::FrameRoute])
+    }
+
     pub const fn last(self) -> Self {
         Self { is_last: true, ..self }
     }
@@ -79,9 +86,15 @@ impl Kind {
 pub struct PipelineReader<'a> {
     pub kinds: &'static [Kind],
     pub report: &'a mut Report,
+    /// The positions of the routes that lead to the pipeline being read, each followed by a dot.
+    pub route_path: String,
 }
 
-impl PipelineReader<'_> {
+impl<'a> PipelineReader<'a> {
+    pub fn new(kinds: &'static [Kind], report: &'a mut Report) -> Self {
+        Self { kinds, report, route_path: String::new() }
+    }
+
     pub fn pipeline(&mut self, list: Node, place: Place) -> Entries {
         let items = list.items();
         let entries: Vec<_> = items.iter().filter_map(|&item| self.entry(item, place)).collect();

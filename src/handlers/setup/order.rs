@@ -28,7 +28,10 @@ pub fn check_handlers(entries: &Entries, mut flow: Flow, report: &mut Report) {
     for entry in entries.iter() {
         entry.spec.check(&mut flow, entry, report);
         for (_, branch) in entry.spec.branches() {
-            check_listener_pipeline(branch, flow.clone(), report);
+            match entry.routes_frames() {
+                true => check_handlers(branch, flow.clone(), report),
+                false => check_listener_pipeline(branch, flow.clone(), report),
+            }
         }
     }
 }

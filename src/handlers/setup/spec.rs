@@ -37,9 +37,14 @@ pub trait Spec: Debug + Send + Sync {
         None
     }
 
-    /// The pipelines that may replace this handler, each with a description of when it does.
+    /// The pipelines of its routes, each with a description of when it is taken.
     fn branches(&self) -> Vec<(String, &Entries)> {
         Vec::new()
+    }
+
+    /// The names of its routes, if it routes single frames.
+    fn route_names(&self) -> &[String] {
+        &[]
     }
 }
 
@@ -64,6 +69,21 @@ pub struct WrittenOption {
 }
 
 impl Entry {
+    /// The end of a pipeline that the config implies at `span`, and does not spell out.
+    pub fn implied(name: &'static str, spec: impl Spec + 'static, span: Span) -> Self {
+        Self { name, span, spec: Arc::new(spec), is_last: true, options: Vec::new() }
+    }
+
+    pub fn routes_frames(&self) -> bool {
+        !self.spec.route_names().is_empty()
+    }
+
+    /// The handler with its options as written, on one line.
+    pub fn definition(&self) -> String {
+        let options = self.options.iter().map(|each| format!(" {}={}", each.key, each.value));
+        self.name.to_owned() + &options.collect::<String>()
+    }
+
     /// Where `option` is written, or the entry itself if it is left at its default.
     pub fn span_of(&self, option: &str) -> Span {
         let written = self.options.iter().find(|written| written.key == option);

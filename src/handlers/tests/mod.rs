@@ -31,8 +31,7 @@ fn entries(pipeline: &str) -> Entries {
     let text = format!("pipeline = {pipeline}");
     let (document, mut report) = (Document::parse(&text).unwrap(), Report::default());
     let list = document.root().get("pipeline").unwrap();
-    let entries =
-        PipelineReader { kinds: KINDS, report: &mut report }.pipeline(list, Place::Listener);
+    let entries = PipelineReader::new(KINDS, &mut report).pipeline(list, Place::Listener);
     assert_eq!(report.errors().len(), 0, "{pipeline}");
     entries
 }

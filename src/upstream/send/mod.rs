@@ -26,6 +26,7 @@ mod link_set;
 mod loop_io;
 mod overflow;
 mod producer;
+mod producers;
 mod reconnect;
 mod registry;
 mod sender;
@@ -43,3 +44,4 @@ pub use lifecycle::{abandon, close_unused, drop_copies, is_busy, is_stopping, pr
 pub use link_handlers::discard_replies;
 pub use loop_io::RoomAvailable;
 pub use producer::{Producer, Source};
+pub use producers::Producers;

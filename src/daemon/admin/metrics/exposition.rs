@@ -29,6 +29,7 @@ impl Collector for Snapshot {
         process(&mut encoder, &self.0)?;
         loops(&mut encoder, &self.0)?;
         listeners(&mut encoder, &self.0)?;
+        routes(&mut encoder, &self.0)?;
         upstreams(&mut encoder, &self.0)?;
         servers(&mut encoder, &self.0)
     }
@@ -72,6 +73,14 @@ fn listeners(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.counter("listener_frames_received", "Frames from clients.", |l| l.frames_in)?;
     all.counter("listener_frames_sent", "Frames to clients.", |l| l.frames_out)?;
     all.reasons("listener_frames_dropped", "Frames dropped in the listener's pipeline.", |l| &l.frames_dropped)
+}
+
+fn routes(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    let subjects = status.listeners.iter().flat_map(|l| {
+        l.routes.iter().map(|r| (vec![("listener", &*l.name), ("route", &*r.name)], r))
+    });
+    let mut all = LabelledItems { encoder, subjects: subjects.collect() };
+    all.counter("route_frames", "Frames that the route has matched.", |r| r.frames)
 }
 
 #[rustfmt::skip]
@@ -179,6 +188,7 @@ mod tests {
             r#"pipewright_loop_lag_seconds{loop="a\"b\n"} 0.25"#,
             r#"# TYPE pipewright_listener_received_bytes_total counter"#,
             r#"pipewright_listener_received_bytes_total{listener="web"} 2048"#,
+            r#"pipewright_route_frames_total{listener="web",route="noise"} 7"#,
             r#"pipewright_upstream_frames_dropped_total{upstream="pool",reason="queue_full"} 5"#,
             r#"pipewright_server_up{upstream="pool",server="a",address="127.0.0.1:9000"} 0"#,
         ] {

@@ -29,7 +29,8 @@ pub const KIND: Kind = Kind::with_reader::<Options>(
     "replace",
     r#"["line", { type = "replace", regex = '^servers\.(\w+)\.', with = "hosts.$1." }, "echo"]"#,
     read,
-);
+)
+.edits_frames();
 
 /// Replaces what a regular expression matches in each of the client's frames.
 ///

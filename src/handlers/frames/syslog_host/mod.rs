@@ -21,7 +21,8 @@ use crate::handlers::setup::spec::{Entry, Flow, Spec};
 pub const KIND: Kind = Kind::new::<SyslogHost>(
     "syslog_host",
     r#"["syslog", "syslog_host", { type = "forward", to = "logs.internal:514", per = "frame" }]"#,
-);
+)
+.edits_frames();
 
 /// user.notice, which RFC 3164 has a relay give to a message without a priority.
 const DEFAULT_PRIORITY: &[u8] = b"<13>";
