@@ -4,10 +4,14 @@ use std::fmt;
 use std::str::FromStr;
 
 use regex::bytes::{Regex, RegexBuilder};
+use regex_automata::nfa::thompson;
 use regex_syntax::ParserBuilder;
 use regex_syntax::hir::Hir;
 
 use super::text::text_value;
+
+/// As in the regex crate.
+const COMPILED_LIMIT: usize = 10 << 20;
 
 /// A regular expression over bytes: `.` matches any byte, a newline too.
 #[derive(Clone, Debug)]
@@ -61,6 +65,13 @@ impl FromStr for ParsedPattern {
         let syntax = parser.parse(text).map_err(describe)?;
         if syntax.properties().look_set().contains_word_unicode() {
             return Err("a word boundary cannot be under `(?u)` here; write `(?-u:\\b)`".into());
+        }
+        // Counted repetitions can make it too large. It is refused here, where its line is known.
+        let limits = thompson::Config::new().utf8(false).nfa_size_limit(Some(COMPILED_LIMIT));
+        if text.contains('{')
+            && thompson::Compiler::new().configure(limits).build_from_hir(&syntax).is_err()
+        {
+            return Err("invalid regular expression: it is too large once compiled".into());
         }
         Ok(Self { text: text.into(), syntax })
     }

@@ -7,6 +7,7 @@ mod mutations;
 mod pipelines;
 mod plan;
 mod rewriting;
+mod routes;
 mod shipped;
 mod spellings;
 

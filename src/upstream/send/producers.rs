@@ -57,6 +57,11 @@ impl Producers {
         }
     }
 
+    #[cfg(test)]
+    pub fn each(&self) -> impl Iterator<Item = &Producer> {
+        self.by_sender.values()
+    }
+
     fn note_change(&mut self, before: (usize, usize), after: (usize, usize)) {
         self.blocked = self.blocked + after.0 - before.0;
         self.held = self.held + after.1 - before.1;

@@ -14,7 +14,7 @@ use crate::upstream::send::io::{Io, Progress};
 use crate::upstream::send::producer::SharedSender;
 use crate::upstream::send::reconnect::Loss;
 use crate::upstream::send::sender::Sender;
-use crate::upstream::send::{Producer, Source};
+use crate::upstream::send::{Producer, Producers, Source};
 use crate::upstream::{Pool, ServerProtocol};
 
 pub struct Worker {
@@ -22,6 +22,8 @@ pub struct Worker {
     pub shared: Rc<SharedSender>,
     /// By the number of their channel. A client that has closed is `None`.
     pub producers: Vec<Option<Producer>>,
+    /// Woken clients that have no producer here: their `Producers` are with the test.
+    pub woken_routing: Vec<usize>,
     /// The framing of the clients' frames.
     framing: FramingId,
     is_poll_requested: Rc<Cell<bool>>,
@@ -41,6 +43,7 @@ impl Worker {
             io: FakeIo::new(),
             shared: Rc::new(shared),
             producers: Vec::new(),
+            woken_routing: Vec::new(),
             framing: inherited.encoder.as_ref().unwrap().id(),
             is_poll_requested,
             unreported: Vec::new(),
@@ -60,6 +63,17 @@ impl Worker {
         let client = ChannelId::numbered(number);
         self.producers.push(Some(Producer::new(&self.shared, client, number as Slot, source)));
         number
+    }
+
+    pub fn add_routing_client(&mut self) -> usize {
+        self.producers.push(None);
+        self.producers.len() - 1
+    }
+
+    pub fn route(&mut self, producers: &mut Producers, client: usize, lines: &Lines) {
+        let (sender, id) = (self.shared.sender.borrow().key(), ChannelId::numbered(client));
+        let open = |_: &mut FakeIo| Producer::new(&self.shared, id, client as Slot, Source::Stream);
+        producers.send(&mut self.io, sender, open, lines.frames(self.framing));
     }
 
     pub fn is_blocked(&self, client: usize) -> bool {
@@ -112,8 +126,9 @@ impl Worker {
             self.with_sender(|sender, io| sender.link_lost(io, link, end, loss));
         }
         for client in std::mem::take(&mut self.io.woken_clients) {
-            if let Some(producer) = &mut self.producers[client.number()] {
-                producer.retry(&mut self.io);
+            match &mut self.producers[client.number()] {
+                Some(producer) => producer.retry(&mut self.io),
+                None => self.woken_routing.push(client.number()),
             }
         }
     }

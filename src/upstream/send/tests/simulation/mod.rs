@@ -4,6 +4,7 @@
 
 mod config;
 mod oracle;
+mod routes;
 mod world;
 
 use std::ops::Range;

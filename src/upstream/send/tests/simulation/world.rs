@@ -122,8 +122,7 @@ impl World {
     pub fn stop(&mut self) -> Result<(), String> {
         let recovers = self.rng.u8(..4) > 0;
         if recovers {
-            (self.is_refusing, self.is_stalled) = Default::default();
-            (0..SERVERS).for_each(|server| self.set_dark(server, false));
+            self.recover();
         }
         for worker in &mut self.workers {
             worker.with_sender(|sender, io| sender.set_retiring(io, true));
@@ -132,12 +131,7 @@ impl World {
             if self.workers.iter().all(Worker::is_closed) {
                 break;
             }
-            self.check_health();
-            for worker in 0..WORKERS {
-                self.flush(worker);
-                self.turn(worker)?;
-                self.check()?;
-            }
+            self.work_off()?;
         }
         for worker in &mut self.workers {
             if recovers && !worker.is_closed() {
@@ -156,6 +150,21 @@ impl World {
             return Err(format!("{unacknowledged} frames were dropped in spite of `resend`"));
         }
         self.oracle.check_end(&self.pool)
+    }
+
+    pub fn recover(&mut self) {
+        (self.is_refusing, self.is_stalled) = Default::default();
+        (0..SERVERS).for_each(|server| self.set_dark(server, false));
+    }
+
+    /// Half a second in which the servers read all that they can.
+    pub fn work_off(&mut self) -> Result<(), String> {
+        self.check_health();
+        (0..WORKERS).try_for_each(|worker| {
+            self.flush(worker);
+            self.turn(worker)?;
+            self.check()
+        })
     }
 
     fn flush(&mut self, index: usize) {
