@@ -86,7 +86,7 @@ pub fn main() -> ExitCode {
         Command::Status(args) => status::run(&args, &source),
         Command::Connections(remote) => connections::run(&remote, &source),
         Command::Kill(args) => kill::run(&args, &source),
-        Command::Tap(args) => tap::run(&args, &source),
+        Command::Tap(args) => tap::run(args, &source),
         Command::Reload(remote) => reload::run(&remote, &source),
         Command::Health(remote) => health::run(&remote, &source),
         Command::Schema => generate::schema(),

@@ -8,19 +8,31 @@ use super::table::escaped;
 use super::units::count;
 use crate::config::Source;
 use crate::daemon::admin::control::TapEvent;
+use crate::daemon::admin::operations::TapOptions;
 use crate::daemon::admin::report::{Direction, Tapped};
+use crate::values::{Cidr, Pattern};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The listener's name
     listener: String,
+    /// Show the bytes as they are on the wire, before the framer
+    #[arg(long)]
+    raw: bool,
+    /// Show only the clients of this address or network; may be repeated
+    #[arg(long, value_name = "NETWORK")]
+    client: Vec<Cidr>,
+    /// Show only the frames, or with --raw the reads and writes, that match
+    #[arg(long, allow_hyphen_values = true)]
+    regex: Option<Pattern>,
     #[command(flatten)]
     remote: Remote,
 }
 
-pub fn run(Args { listener, remote }: &Args, source: &Source) -> Result<(), Failure> {
+pub fn run(args: Args, source: &Source) -> Result<(), Failure> {
+    let Args { listener, raw, client: clients, regex, remote } = args;
     remote.with_daemon(source, |daemon| {
-        let mut tap = daemon.tap(listener)?;
+        let mut tap = daemon.tap(&listener, TapOptions { raw, clients, regex })?;
         // After this line every frame is shown or counted as missed, so a script can wait for it.
         let _ = writeln!(io::stderr(), "tapping {listener}; Ctrl-C stops");
         loop {

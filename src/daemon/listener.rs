@@ -116,7 +116,7 @@ impl Listener {
         build.pools = Some(&pools);
         build.is_dry_run = context.is_dry_run;
         build.finishing = Arc::new(move |pipeline| tap.join(pipeline));
-        let child = prepare_listener(&plan.pipeline, &mut build, plan.access_log);
+        let child = state.tap.around(prepare_listener(&plan.pipeline, &mut build, plan.access_log));
         let parent = prepare_accept(
             &plan.accept_pipeline,
             &mut BuildContext::new(transport, &mut self.accept_reload_state),

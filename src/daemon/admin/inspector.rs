@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 
-use super::operations::{Operations, ReloadError, TapStream};
+use super::operations::{Operations, ReloadError, TapOptions, TapStream};
 use super::report::{Connection, LoopStatus, Status};
 use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
@@ -127,7 +127,7 @@ impl Operations for Inspector {
         self.stuck_loop().map_or(Ok(()), |name| Err(format!("event loop {name} is stuck")))
     }
 
-    fn tap(&self, listener: &str) -> Result<TapStream, String> {
+    fn tap(&self, listener: &str, options: TapOptions) -> Result<TapStream, String> {
         let inventory = self.inventory.load_full();
         let states = || inventory.listeners.iter().map(|entry| &entry.state);
         let Some(state) = states().find(|state| &**state.streams.name() == listener).cloned()
@@ -135,7 +135,7 @@ impl Operations for Inspector {
             let names: Vec<&str> = states().map(|state| &**state.streams.name()).collect();
             return Err(unknown_name("listener", listener, &names));
         };
-        let stream = state.tap.watch();
+        let stream = state.tap.watch(options);
         self.loops.ask(move |event_loop| {
             state.tap.join_running(event_loop, &state.streams);
             state.tap.join_running(event_loop, &state.sessions);

@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::mpsc::Receiver;
 
+use serde::{Deserialize, Serialize};
+
 use super::report::{Connection, Status, Tapped};
+use crate::values::{Cidr, Pattern};
 
 /// Called on plain threads, several at once, and never on an event loop. A call may wait for the
 /// loops, but only for a bounded time.
@@ -22,7 +25,7 @@ pub trait Operations: Send + Sync {
     /// The error says what is wrong.
     fn health(&self) -> Result<(), String>;
 
-    fn tap(&self, listener: &str) -> Result<TapStream, String>;
+    fn tap(&self, listener: &str, options: TapOptions) -> Result<TapStream, String>;
 }
 
 /// Why a reload changed nothing.
@@ -34,6 +37,17 @@ pub enum ReloadError {
     /// The file is valid but cannot be applied, as when a port is taken.
     #[error("{0}")]
     Failed(String),
+}
+
+/// What a tap shows. An option that this daemon does not know is refused, and not ignored.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TapOptions {
+    /// The bytes at the socket, instead of frames.
+    pub raw: bool,
+    /// Empty for every client.
+    pub clients: Vec<Cidr>,
+    pub regex: Option<Pattern>,
 }
 
 /// A listener's live frames. Dropping this ends the tap, and so does dropping every sender.
@@ -140,7 +154,7 @@ pub(crate) mod fake {
             self.health_error.lock().unwrap().clone().map_or(Ok(()), Err)
         }
 
-        fn tap(&self, listener: &str) -> Result<TapStream, String> {
+        fn tap(&self, listener: &str, _: TapOptions) -> Result<TapStream, String> {
             if listener != "web" {
                 return Err(format!("no listener is named {listener}"));
             }

@@ -163,3 +163,84 @@ fn a_tap_needs_its_listener() {
     let reason = std::io::read_to_string(tap.child.stderr.take().unwrap()).unwrap();
     assert!(reason.contains("the listener was removed"), "{reason}");
 }
+
+#[test]
+fn raw_and_framed_watchers_each_get_their_view() {
+    let daemon = Daemon::start(ECHO);
+    let old = daemon.connect("echo");
+    old.round_trip("before\n");
+    let mut raw = Tap::start(&daemon, &["echo", "--json", "--raw"]);
+    let mut framed = Tap::start(&daemon, &["echo", "--json"]);
+    for client in [old, daemon.connect("echo")] {
+        client.put("half");
+        raw.expect(&["in half"]);
+        client.put(" done\r\n");
+        raw.expect(&["in  done\r\n", "out half done\r\n"]);
+        framed.expect(&["in half done", "out half done"]);
+        client.expect("half done\r\n");
+    }
+}
+
+#[test]
+fn a_raw_tap_shows_all_of_a_read_that_breaks_the_framer() {
+    let daemon = Daemon::start(&listener("a", "127.0.0.1:0", "'syslog', 'discard'"));
+    let mut tap = Tap::start(&daemon, &["a", "--json", "--raw"]);
+    let (client, sent) = (daemon.connect("a"), "<1>good\n".repeat(1000) + "012 bad");
+    client.put(&sent);
+    let mut shown = String::new();
+    while shown.len() < sent.len() {
+        shown += tap.event()["payload"].as_str().unwrap();
+    }
+    assert!(shown == sent);
+    daemon.wait_for_closed("a", "corrupt", 1);
+}
+
+#[test]
+fn a_raw_tap_follows_the_real_client_once_through_its_header_and_its_route() {
+    let handlers = "{ type = 'proxy_protocol', trusted = '127.0.0.1' },
+        { type = 'route', routes = [{ prefix = 'go', pipeline = ['line', 'echo'] }] }";
+    let daemon = Daemon::start(&listener("a", "127.0.0.1:0", handlers));
+    let networks = ["--client", "192.0.2.0/28", "--client", "::1"];
+    let mut tap = Tap::start(&daemon, &[&["a", "--json", "--raw"], &networks[..]].concat());
+    let greeting = |ip| format!("PROXY TCP4 {ip} 192.0.2.1 1 2\r\ngo\n");
+    for ip in ["192.0.2.99", "192.0.2.7"] {
+        let client = daemon.connect("a");
+        client.put(greeting(ip));
+        client.expect("go\n");
+        client.round_trip("on\n");
+    }
+    tap.expect(&[&format!("in {}", greeting("192.0.2.7")), "out go\n", "in on\n", "out on\n"]);
+}
+
+#[test]
+fn a_raw_tap_shows_datagrams_before_they_are_split() {
+    let daemon = Daemon::start(&listener("udp", "udp://127.0.0.1:0", "'line', 'echo'"));
+    let mut tap = Tap::start(&daemon, &["udp", "--json", "--raw", "--client", "127.0.0.1"]);
+    let client = udp_client(&daemon, "udp");
+    client.send(b"").unwrap();
+    client.send(b"a\nb").unwrap();
+    tap.expect(&["in ", "in a\nb", "out a", "out b"]);
+}
+
+#[test]
+fn frames_that_are_filtered_out_are_not_missed_and_a_cut_frame_matches_as_a_whole() {
+    let daemon = Daemon::start(ECHO);
+    let mut tap = Tap::start(&daemon, &["echo", "--json", "--regex", "-needle$"]);
+    let lines = format!("{}{:5000}-needle\n", "hay\n".repeat(100_000), "");
+    bulk_round_trip(&daemon.connect("echo"), lines.as_bytes());
+    daemon.connect("echo").round_trip("last-needle\n");
+    assert_eq!([tap.event()["length"].clone(), tap.event()["length"].clone()], [5007, 5007]);
+    tap.expect(&["in last-needle", "out last-needle"]);
+}
+
+#[test]
+fn a_bad_filter_is_a_usage_error() {
+    let daemon = Daemon::start(ECHO);
+    let usage = run(&daemon, &["tap", "echo", "--no-such-option"]).code;
+    for (option, value, reason) in
+        [("--regex", "(", "invalid regular expression"), ("--client", "10.0.0.0/33", "not an IP")]
+    {
+        let output = run(&daemon, &["tap", "echo", option, value]);
+        assert!(output.code == usage && output.err.contains(reason), "{output:?}");
+    }
+}

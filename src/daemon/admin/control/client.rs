@@ -9,6 +9,7 @@ use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::protocol::{Reply, Request, TapEvent, write_line};
+use crate::daemon::admin::operations::TapOptions;
 use crate::daemon::admin::report::{Connection, Status};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,6 +28,8 @@ pub enum Error {
         "the tap has ended: the listener was removed, the daemon stopped, or nobody was reading"
     )]
     TapEnded,
+    #[error("the running daemon is too old for `--raw`, `--client` and `--regex`; restart it")]
+    TooOld,
     #[error("the control connection failed: {0}")]
     Io(io::Error),
     #[error("cannot understand the daemon's answer: {0}")]
@@ -79,9 +82,17 @@ impl Client {
         read_reply(&mut self.send(&Request::Health, TIMEOUT)?)
     }
 
-    pub fn tap(&self, listener: &str) -> Result<Tap, Error> {
-        let mut reader = self.send(&Request::Tap { listener: listener.into() }, TIMEOUT)?;
-        read_reply::<()>(&mut reader)?;
+    pub fn tap(&self, listener: &str, options: TapOptions) -> Result<Tap, Error> {
+        let listener = listener.into();
+        let request = match options == TapOptions::default() {
+            true => Request::Tap { listener },
+            false => Request::TapWith { listener, options },
+        };
+        let mut reader = self.send(&request, TIMEOUT)?;
+        read_reply::<()>(&mut reader).map_err(|error| match error {
+            Error::Refused(reason) if reason.starts_with("bad request: unknown") => Error::TooOld,
+            other => other,
+        })?;
         reader.get_ref().set_read_timeout(None)?;
         Ok(Tap { reader })
     }

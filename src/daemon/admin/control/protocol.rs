@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use serde::{Deserialize, Serialize};
 
+use crate::daemon::admin::operations::TapOptions;
 use crate::daemon::admin::report::Tapped;
 
 /// In bytes, with the newline.
@@ -15,10 +16,19 @@ pub(super) const MAX_REQUEST: usize = 4096;
 pub enum Request {
     Status,
     Connections,
-    Kill { id: u64 },
+    Kill {
+        id: u64,
+    },
     Reload,
     Health,
-    Tap { listener: String },
+    Tap {
+        listener: String,
+    },
+    /// A command of its own, because an older daemon would ignore more keys in `Tap`.
+    TapWith {
+        listener: String,
+        options: TapOptions,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::protocol::{MAX_REQUEST, Reply, Request, TapEvent, parse_request, write_line};
-use crate::daemon::admin::operations::{Operations, ReloadError, TapStream};
+use crate::daemon::admin::operations::{Operations, ReloadError, TapOptions, TapStream};
 use crate::daemon::admin::server::{Client, Server};
 
 /// Taps are never evicted, so they may take only some of the server's client slots.
@@ -51,8 +51,10 @@ impl Control {
             Ok(Request::Health) => {
                 answer(client, || daemon.health().map_or_else(Reply::Error, Reply::Ok))
             }
-            Ok(Request::Tap { listener }) => {
-                client.without_eviction(|client| self.tap(client, &listener))?
+            Ok(Request::Tap { listener }) => client
+                .without_eviction(|client| self.tap(client, &listener, TapOptions::default()))?,
+            Ok(Request::TapWith { listener, options }) => {
+                client.without_eviction(|client| self.tap(client, &listener, options))?
             }
         }
     }
@@ -71,9 +73,9 @@ impl Control {
         })
     }
 
-    fn tap(&self, client: &mut Client, listener: &str) -> io::Result<()> {
+    fn tap(&self, client: &mut Client, listener: &str, options: TapOptions) -> io::Result<()> {
         let tap = if self.taps.fetch_add(1, Relaxed) < MAX_TAPS {
-            self.operations.tap(listener)
+            self.operations.tap(listener, options)
         } else {
             Err(format!("{MAX_TAPS} taps are open already"))
         };

@@ -1,4 +1,4 @@
-use std::io::{self, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
@@ -7,10 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tempfile::TempDir;
 
+use super::protocol::{Reply, write_line};
 use super::server::MAX_TAPS;
 use super::*;
 use crate::daemon::admin::operations::fake::{Fake, TapSender, wait_until};
-use crate::daemon::admin::operations::{Operations, ReloadError};
+use crate::daemon::admin::operations::{Operations, ReloadError, TapOptions};
 use crate::daemon::admin::report::{Direction, Tapped};
 use crate::daemon::admin::server::{MAX_CLIENTS, Server};
 
@@ -32,7 +33,7 @@ impl Fixture {
     }
 
     fn tap(&self) -> (Tap, TapSender) {
-        let tap = self.client.tap("web").unwrap();
+        let tap = self.client.tap("web", TapOptions::default()).unwrap();
         (tap, self.daemon.taps.lock().unwrap().pop().unwrap())
     }
 
@@ -63,7 +64,10 @@ fn refusals_carry_their_reasons() {
     fixture.client.health().unwrap();
     *fixture.daemon.health_error.lock().unwrap() = Some("stuck".into());
     assert_eq!(fixture.client.health().unwrap_err().to_string(), "stuck");
-    assert_eq!(fixture.client.tap("db").err().unwrap().to_string(), "no listener is named db");
+    assert_eq!(
+        fixture.client.tap("db", TapOptions::default()).err().unwrap().to_string(),
+        "no listener is named db"
+    );
 }
 
 #[test]
@@ -118,13 +122,16 @@ fn unread_taps_and_silent_clients_lock_nobody_out() {
     for (_, (sender, _)) in &taps {
         wait_until(|| (0..100).any(|_| sender.try_send(frame(&[0xff; 4096])).is_err()));
     }
-    assert_eq!(fixture.client.tap("web").err().unwrap().to_string(), "8 taps are open already");
+    assert_eq!(
+        fixture.client.tap("web", TapOptions::default()).err().unwrap().to_string(),
+        "8 taps are open already"
+    );
     let _silent: Vec<_> =
         (0..2 * MAX_CLIENTS).map(|_| UnixStream::connect(&fixture.path).unwrap()).collect();
     fixture.client.health().unwrap();
     assert!(matches!(taps[0].0.next_event(), Ok(TapEvent::Frame(_))));
     taps.pop();
-    wait_until(|| fixture.client.tap("web").is_ok());
+    wait_until(|| fixture.client.tap("web", TapOptions::default()).is_ok());
 }
 
 #[test]
@@ -132,4 +139,38 @@ fn dropping_the_server_closes_the_socket() {
     let fixture = Fixture::new();
     drop(fixture.server);
     assert!(matches!(fixture.client.health(), Err(Error::Connect { .. })));
+}
+
+#[test]
+fn an_older_daemon_serves_a_plain_tap_and_refuses_options() {
+    #[derive(serde::Deserialize)]
+    #[serde(tag = "command", rename_all = "snake_case")]
+    enum OldRequest {
+        Tap {},
+    }
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("socket");
+    let old = UnixListener::bind(&path).unwrap();
+    std::thread::spawn(move || {
+        for stream in old.incoming().take(2).flatten() {
+            let line = BufReader::new(&stream).lines().next().unwrap().unwrap();
+            let reply = match serde_json::from_str(&line) {
+                Ok(OldRequest::Tap {}) => Reply::Ok(()),
+                Err(error) => Reply::Error(format!("bad request: {error}")),
+            };
+            write_line(&stream, &reply).unwrap();
+        }
+    });
+    let client = Client::new(path);
+    assert!(client.tap("web", TapOptions::default()).is_ok());
+    let raw = TapOptions { raw: true, ..TapOptions::default() };
+    assert!(matches!(client.tap("web", raw), Err(Error::TooOld)));
+}
+
+#[test]
+fn an_older_commands_tap_is_understood_and_a_newer_ones_option_is_refused() {
+    let old = parse_request(br#"{"command":"tap","listener":"web"}"#);
+    assert_eq!(old, Ok(Request::Tap { listener: "web".into() }));
+    let newer = parse_request(br#"{"command":"tap_with","listener":"web","options":{"x":1}}"#);
+    assert!(newer.unwrap_err().contains("unknown field `x`"));
 }
