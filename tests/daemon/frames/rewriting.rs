@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use super::collector::Collector;
-use crate::support::{Daemon, TIMEOUT, count, wait_until};
+use crate::support::{Daemon, MIB, TIMEOUT, count, wait_until};
 
 /// `in` runs `handlers`, and forwards to `out`, which has `settings`.
 fn start(handlers: &str, per: &str, server: &str, settings: &str) -> Daemon {
@@ -87,4 +87,22 @@ fn the_syslog_host_is_the_client_that_a_proxy_header_names() {
         .connect("in")
         .put("PROXY TCP4 192.0.2.7 192.0.2.1 1 2\r\n<14>1 - - a - - - x\n21 <14>1 - web a - - - x");
     collector.expect("<14>1 - 192.0.2.7 a - - - x\n21 <14>1 - web a - - - x");
+}
+
+#[test]
+fn rules_that_multiply_each_other_cannot_outgrow_the_buffer_limit() {
+    let rule = format!("{{ type = 'replace', regex = '.+', with = '{}' }}", "$0".repeat(30));
+    let daemon = Daemon::start(&format!(
+        "[runtime]
+        buffer_limit = '16MiB'
+        [listener.in]
+        bind = '127.0.0.1:0'
+        pipeline = ['line', {}, 'echo']",
+        [&*rule; 4].join(", ")
+    ));
+    // Each line grows to 810,000 bytes, and the client reads none of them.
+    let (baseline, client) = (daemon.rss(), daemon.connect("in"));
+    client.put("a\n".repeat(500));
+    wait_until("the drops", || count(&daemon.listener("in").frames_dropped, "queue_full") > 400);
+    assert!(daemon.peak_rss() < baseline + 64 * MIB);
 }
