@@ -1,10 +1,11 @@
-//! The seven workloads, their targets, and the table that compares pipewright with its peers.
+//! The workloads, their targets, and the table that compares pipewright with its peers.
 
 use clap::ValueEnum;
 
+use crate::graphite::Rules;
 use crate::measure::{Candidate, Outcome};
 use crate::report;
-use crate::scenario::{FrameJob, Job, Threads};
+use crate::scenario::{Choice, FrameJob, Job, Threads};
 use crate::servers::{Kind, Server, Tuning};
 
 pub const HEADER: &str = "\
@@ -20,9 +21,13 @@ pub enum Workload {
     Lines,
     Udp,
     Idle,
+    Hash,
+    Shard,
+    Rules,
 }
 
-/// A ratio to reach against the best of some peers.
+/// A ratio to reach against the best of some peers. With none, it is against pipewright's own
+/// round robin.
 struct Target {
     ratio: f64,
     peers: &'static [Kind],
@@ -38,6 +43,9 @@ impl Workload {
             Self::Lines => Job::Frames(FrameJob::LINES),
             Self::Udp => Job::Udp,
             Self::Idle => Job::IdleMemory,
+            Self::Hash => Job::Frames(FrameJob::graphite(Choice::Hash)),
+            Self::Shard => Job::Frames(FrameJob::graphite(Choice::CarbonRing)),
+            Self::Rules => Job::Frames(FrameJob::graphite(Choice::Rules(Rules::FIFTY_MISSES))),
         }
     }
 
@@ -50,6 +58,9 @@ impl Workload {
             Self::Lines => (4.0, &[Kind::Netty]),
             Self::Udp => (1.05, &[Kind::Nginx]),
             Self::Idle => (0.3, &[Kind::Haproxy]),
+            Self::Hash => (0.75, &[]),
+            Self::Shard => (25.0, &[Kind::Carbon]),
+            Self::Rules => (60.0, &[Kind::Carbon]),
         };
         Target { ratio, peers }
     }
@@ -69,6 +80,14 @@ impl Workload {
                 candidates.push(candidate(Threads::WORKER_ACCEPTS, "boss_threads = 0"));
                 candidates
                     .push(candidate(Threads { boss: Some(1), workers: 1 }, "boss_threads = 1"));
+            } else if self == Self::Hash {
+                for backends in [2, 30] {
+                    for choice in [Choice::Hash, Choice::RoundRobin] {
+                        let frames = FrameJob { backends, ..FrameJob::graphite(choice) };
+                        let named = candidate(Threads::ONE_WORKER, &frames.balancing());
+                        candidates.push(Candidate { job: Job::Frames(frames), ..named });
+                    }
+                }
             } else {
                 candidates.push(candidate(Threads::ONE_WORKER, ""));
             }
@@ -136,10 +155,15 @@ impl Comparison<'_> {
             .iter()
             .filter(|peer| target.peers.contains(&peer.candidate.server.kind))
             .collect();
-        let best =
-            peers.iter().max_by(|a, b| (sign * a.median()).total_cmp(&(sign * b.median())))?;
+        let (best, name) = if target.peers.is_empty() {
+            (self.round_robin_beside(outcome.candidate)?, "round_robin")
+        } else {
+            let best =
+                peers.iter().max_by(|a, b| (sign * a.median()).total_cmp(&(sign * b.median())))?;
+            (*best, best.candidate.server.name.as_str())
+        };
         let ratio = outcome.median() / best.median();
-        let against = format!("{ratio:.2} × {}", best.candidate.server.name);
+        let against = format!("{ratio:.2} × {name}");
         // The churn target applies only with `boss_threads = 0`, since the peers accept on their
         // worker.
         if outcome.candidate.threads.boss == Some(1) {
@@ -154,6 +178,18 @@ impl Comparison<'_> {
         };
         let bound = if self.less_is_better() { "≤" } else { "≥" };
         Some([against, format!("{bound} {:.2}", target.ratio), result.to_owned()])
+    }
+
+    /// The same build's round robin to as many servers, for a candidate that hashes.
+    fn round_robin_beside(&self, hashing: &Candidate) -> Option<&Outcome<'_>> {
+        let Job::Frames(frames @ FrameJob { choice: Choice::Hash, .. }) = hashing.job else {
+            return None;
+        };
+        let wanted = FrameJob { choice: Choice::RoundRobin, ..frames };
+        self.outcomes.iter().find(|Outcome { candidate, .. }| {
+            candidate.server.name == hashing.server.name
+                && matches!(candidate.job, Job::Frames(frames) if frames == wanted)
+        })
     }
 }
 

@@ -1,8 +1,10 @@
-//! Measures pipewright beside HAProxy, nginx and Netty. docs/performance.md has the method.
+//! Measures pipewright beside HAProxy, nginx, Netty and carbon-c-relay. docs/performance.md has the
+//! method.
 
 mod chart;
 mod comparison;
 mod framing;
+mod graphite;
 mod load;
 mod machine;
 mod measure;
@@ -26,7 +28,7 @@ use servers::{Kind, Server};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Measures pipewright beside HAProxy, nginx and Netty, on loopback.
+/// Measures pipewright beside HAProxy, nginx, Netty and carbon-c-relay, on loopback.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {

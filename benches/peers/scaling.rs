@@ -3,9 +3,10 @@
 use clap::ValueEnum;
 
 use crate::framing::Framing;
+use crate::graphite::Rules;
 use crate::measure::{Candidate, Outcome};
 use crate::report;
-use crate::scenario::{FrameJob, Job, Threads};
+use crate::scenario::{Choice, FrameJob, Job, Threads};
 use crate::servers::{Kind, Server, Tuning};
 
 pub const HEADER: &str = "\
@@ -25,6 +26,8 @@ pub enum Study {
     Servers,
     Listeners,
     Routes,
+    AnchoredRoutes,
+    UnanchoredRoutes,
     FrameSize,
     Workers,
     Framers,
@@ -65,18 +68,25 @@ impl Study {
                     case(format!("{connections} connections"), Job::Forward { connections })
                 })
                 .into(),
-            Self::Servers => [(false, 3), (false, 30), (true, 3), (true, 30)]
-                .map(|(by_hash, backends)| {
-                    let balance = if by_hash { "hash" } else { "round_robin" };
-                    let frames = FrameJob { backends, by_hash, ..FrameJob::LINES };
-                    case(format!("{balance} to {backends} servers"), Job::Frames(frames))
+            Self::Servers => [Choice::RoundRobin, Choice::Hash]
+                .into_iter()
+                .flat_map(|choice| {
+                    [3, 30].map(|backends| FrameJob { backends, choice, ..FrameJob::LINES })
                 })
-                .into(),
+                .map(|frames| case(frames.balancing(), Job::Frames(frames)))
+                .collect(),
             Self::Listeners => [10, 1_000]
                 .map(|listeners| case(format!("{listeners} listeners"), Job::Churn { listeners }))
                 .into(),
             Self::Routes => [10, 1_000]
                 .map(|routes| case(format!("{routes} routes"), Job::Routes { routes }))
+                .into(),
+            Self::AnchoredRoutes | Self::UnanchoredRoutes => [10, 1_000, 10_000]
+                .map(|count| {
+                    let rules = Rules { count, anchored: matches!(self, Self::AnchoredRoutes) };
+                    let frames = FrameJob::graphite(Choice::Rules(rules));
+                    case(format!("{count} routes"), Job::Frames(frames))
+                })
                 .into(),
             Self::FrameSize => vec![
                 case("100 B lines", Job::Frames(FrameJob::LINES)),

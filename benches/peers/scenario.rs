@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::Result;
 use crate::framing::Framing;
+use crate::graphite::Rules;
 
 /// Churn is spread over this many backends, so that no server runs out of source ports.
 const CHURN_BACKENDS: u8 = 16;
@@ -40,8 +41,19 @@ pub struct FrameJob {
     pub output: Framing,
     pub payload_length: usize,
     pub backends: u8,
-    pub by_hash: bool,
+    pub choice: Choice,
     pub resend: bool,
+    /// Graphite lines, in place of syslog-like or JSON messages.
+    pub graphite: bool,
+}
+
+/// How a frame's backend is chosen.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Choice {
+    RoundRobin,
+    Hash,
+    CarbonRing,
+    Rules(Rules),
 }
 
 impl FrameJob {
@@ -51,9 +63,19 @@ impl FrameJob {
         output: Framing::Line,
         payload_length: 99,
         backends: 2,
-        by_hash: false,
+        choice: Choice::RoundRobin,
         resend: false,
+        graphite: false,
     };
+
+    pub fn graphite(choice: Choice) -> Self {
+        Self { choice, graphite: true, ..Self::LINES }
+    }
+
+    pub fn balancing(self) -> String {
+        let balance = if self.choice == Choice::RoundRobin { "round_robin" } else { "hash" };
+        format!("{balance} to {} servers", self.backends)
+    }
 }
 
 /// pipewright's `[runtime]`. The peers always have one loop.

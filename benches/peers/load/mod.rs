@@ -5,6 +5,7 @@ mod churn;
 mod datagrams;
 mod message;
 mod patterns;
+mod placement;
 mod round_trips;
 mod streams;
 
@@ -49,7 +50,7 @@ pub fn prepare(job: Job, addresses: &Addresses) -> Result<Box<dyn Load>> {
         }
         Job::Bulk => Box::new(streams::Streams::new(addresses, patterns::RandomBytes::new())?),
         Job::Frames(frames) => {
-            Box::new(streams::Streams::new(addresses, patterns::Frames::new(frames))?)
+            Box::new(streams::Streams::new(addresses, patterns::Frames::new(frames, addresses)?)?)
         }
         Job::Udp => Box::new(datagrams::Datagrams::new(addresses)?),
     })

@@ -1,8 +1,9 @@
 //! What one-way senders write, and how the backends know that it arrived intact.
 
-use crate::Result;
+use super::placement::Place;
 use crate::framing::Framing;
-use crate::scenario::FrameJob;
+use crate::scenario::{Addresses, Choice, FrameJob};
+use crate::{Result, graphite};
 
 /// Large enough for efficient writes, and small enough to stay in the cache. It is prime, so that a
 /// lost or repeated buffer of any usual size is detected.
@@ -73,16 +74,26 @@ impl Pattern for RandomBytes {
     }
 }
 
-/// Numbered frames of one size, which may reach any backend in any order, but whole and once.
+/// Numbered frames of one size, which may arrive in any order, but whole, once and in their place.
 pub struct Frames {
     cycle: Vec<u8>,
     /// The same frames as the backends should see them.
     delivered: Vec<u8>,
+    places: Vec<Place>,
+    /// How many frames of a cycle have a place.
+    expected: usize,
     frame_length: usize,
-    /// Where a delivered frame has its number.
-    number_offset: usize,
+    numbering: Numbering,
     arrivals_by_number: Vec<u64>,
     arrivals_by_backend: Vec<u64>,
+    must_spread: bool,
+}
+
+/// Where a delivered frame has its number, and in what digits.
+struct Numbering {
+    offset: usize,
+    zero: u8,
+    radix: usize,
 }
 
 /// A payload's number is four letters, one for each hexadecimal digit, at this offset.
@@ -90,11 +101,20 @@ const NUMBER_OFFSET: usize = 3;
 const NUMBER_LENGTH: usize = 4;
 
 impl Frames {
-    pub fn new(frames: FrameJob) -> Self {
+    pub fn new(frames: FrameJob, addresses: &Addresses) -> Result<Self> {
         let length = frames.payload_length;
         let as_json = frames.input == Framing::Json || frames.output == Framing::Json;
-        let count = (CYCLE_LENGTH / length).max(1);
-        let payloads: Vec<_> = (0..count).map(|number| payload(number, length, as_json)).collect();
+        let start = frames.output.envelope(length).0.len();
+        let (payloads, numbering): (Vec<_>, _) = if frames.graphite {
+            let lines = (0..graphite::LINES).map(|number| graphite::line(number, length));
+            let offset = start + length - NUMBER_LENGTH;
+            (lines.collect(), Numbering { offset, zero: b'0', radix: 10 })
+        } else {
+            let numbers = 0..(CYCLE_LENGTH / length).max(1);
+            let payloads = numbers.map(|number| payload(number, length, as_json));
+            (payloads.collect(), Numbering { offset: start + NUMBER_OFFSET, zero: b'a', radix: 16 })
+        };
+        let (count, places) = (payloads.len(), Place::of_each(frames, addresses, &payloads)?);
         let frame_all = |framing: Framing| {
             let (prefix, suffix) = framing.envelope(length);
             payloads
@@ -103,25 +123,31 @@ impl Frames {
                 .collect::<Vec<_>>()
         };
         let delivered = frame_all(frames.output);
-        Self {
+        Ok(Self {
             cycle: frame_all(frames.input),
             frame_length: delivered.len() / count,
             delivered,
-            number_offset: frames.output.envelope(length).0.len() + NUMBER_OFFSET,
+            expected: places.iter().filter(|&&place| place != Place::Nowhere).count(),
+            places,
+            numbering,
             arrivals_by_number: vec![0; count],
             arrivals_by_backend: vec![0; frames.backends.into()],
-        }
+            must_spread: !matches!(frames.choice, Choice::Rules(_)),
+        })
     }
 
     fn check_frame(&mut self, backend: usize, frame: &[u8]) -> Result<()> {
-        let letters = &frame[self.number_offset..][..NUMBER_LENGTH];
-        let number = letters
+        let Numbering { offset, zero, radix } = self.numbering;
+        let number = frame[offset..][..NUMBER_LENGTH]
             .iter()
-            .fold(0, |number, letter| number << 4 | usize::from(letter.wrapping_sub(b'a')));
+            .fold(0, |number, digit| number * radix + usize::from(digit.wrapping_sub(zero)));
+        let shown = || frame[..frame.len().min(200)].escape_ascii();
         let start = number * self.frame_length;
         if self.delivered.get(start..start + self.frame_length) != Some(frame) {
-            let shown = frame[..frame.len().min(200)].escape_ascii();
-            return Err(format!("a frame differs from all that were sent: {shown}").into());
+            return Err(format!("a frame differs from all that were sent: {}", shown()).into());
+        }
+        if !self.places[number].admits(backend) {
+            return Err(format!("a frame does not belong at backend {backend}: {}", shown()).into());
         }
         self.arrivals_by_number[number] += 1;
         self.arrivals_by_backend[backend] += 1;
@@ -154,7 +180,7 @@ impl Pattern for Frames {
     }
 
     fn delivered_length(&self) -> u64 {
-        self.delivered.len() as u64
+        (self.expected * self.frame_length) as u64
     }
 
     fn check(&mut self, backend: usize, partial: &mut Vec<u8>, mut bytes: &[u8]) -> Result<()> {
@@ -175,7 +201,9 @@ impl Pattern for Frames {
     }
 
     fn verify_totals(&mut self, cycles: u64) -> Result<u64> {
-        if let Some(arrivals) = self.arrivals_by_number.iter().find(|&&arrivals| arrivals != cycles)
+        let mut frames = self.arrivals_by_number.iter().zip(&self.places);
+        if let Some((arrivals, _)) =
+            frames.find(|&(&arrivals, &place)| place != Place::Nowhere && arrivals != cycles)
         {
             return Err(
                 format!("a frame was sent {cycles} times, and arrived {arrivals} times").into()
@@ -185,7 +213,7 @@ impl Pattern for Frames {
         // The shares add up over all runs. The bound is loose, for hashing and for full queues.
         let shares = &self.arrivals_by_backend;
         let even_share = shares.iter().sum::<u64>() / shares.len() as u64;
-        if shares.iter().any(|&share| share < even_share / 4) {
+        if self.must_spread && shares.iter().any(|&share| share < even_share / 4) {
             return Err(format!("the frames were not spread over the backends: {shares:?}").into());
         }
         Ok(cycles * self.arrivals_by_number.len() as u64)

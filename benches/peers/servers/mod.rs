@@ -1,5 +1,6 @@
 //! The servers under test: finding them, and setting each up for a job.
 
+pub mod carbon;
 mod haproxy;
 mod netty;
 mod nginx;
@@ -11,7 +12,8 @@ use std::process::Command;
 use clap::ValueEnum;
 
 use crate::Result;
-use crate::scenario::{Addresses, FrameJob, Job, Threads};
+use crate::graphite::Rules;
+use crate::scenario::{Addresses, Choice, FrameJob, Job, Threads};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kind {
@@ -19,6 +21,8 @@ pub enum Kind {
     Haproxy,
     Nginx,
     Netty,
+    #[value(name = "carbon-c-relay")]
+    Carbon,
 }
 
 /// A second setup is shown where a peer's best is far from its usual one, or does less work.
@@ -50,6 +54,7 @@ impl Server {
                     netty::build(scratch),
                     "libnetty-java default-jdk-headless",
                 )?),
+                Kind::Carbon => servers.push(or_install_hint(carbon::find(), carbon::PROGRAM)?),
             }
         }
         Ok(servers)
@@ -59,6 +64,10 @@ impl Server {
         match (self.kind, job) {
             (Kind::Pipewright, _) => true,
             _ if threads.workers > 1 => false,
+            (Kind::Carbon, Job::Frames(frames)) => {
+                matches!(frames.choice, Choice::CarbonRing | Choice::Rules(Rules::FIFTY_MISSES))
+            }
+            (Kind::Carbon, _) => false,
             (
                 _,
                 Job::Forward { .. }
@@ -86,6 +95,7 @@ impl Server {
             Kind::Netty => return Ok(netty::command(&self.path, job, tuning, addresses)),
             Kind::Pipewright => (pipewright::config(job, threads, addresses), &["run", "-c"]),
             Kind::Haproxy => (haproxy::config(job, addresses), &["-db", "-f"]),
+            Kind::Carbon => (carbon::config(job, addresses), carbon::ARGUMENTS),
             Kind::Nginx => {
                 (nginx::config(job, tuning, addresses), &["-p", ".", "-e", "stderr", "-c"])
             }

@@ -6,7 +6,7 @@ use std::process::Command;
 use super::{Kind, Server, first_line};
 use crate::Result;
 use crate::framing::Framing;
-use crate::scenario::{Addresses, Job, Threads, route_name};
+use crate::scenario::{Addresses, Choice, FrameJob, Job, Threads, route_name};
 
 pub fn find(binaries: &[PathBuf]) -> Result<Vec<Server>> {
     let build = |name: String, binary: &PathBuf, origin: String| {
@@ -42,7 +42,8 @@ pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
             "\n[listener.l{index}]\nbind = \"{scheme}{address}\"\npipeline = [{pipeline}]\n"
         );
     }
-    if addresses.backends.len() > 1 {
+    let has_rules = matches!(job, Job::Frames(FrameJob { choice: Choice::Rules(_), .. }));
+    if addresses.backends.len() > 1 && !has_rules {
         config += &upstream(job, addresses);
     }
     config
@@ -55,6 +56,13 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
     };
     match job {
         Job::Echo => r#""echo""#.to_owned(),
+        Job::Frames(FrameJob { choice: Choice::Rules(rules), .. }) => {
+            let route = |(pattern, backend): (String, usize)| {
+                format!("  {{ regex = '{pattern}', to = '{}' }},\n", addresses.backends[backend])
+            };
+            let routes: String = rules.patterns().map(route).collect();
+            format!("'line', {{ type = 'route', per = 'frame', routes = [\n{routes}] }}")
+        }
         Job::Frames(frames) => {
             let framer = framer(frames.input, frames.payload_length);
             format!(r#"{framer}, {{ type = "forward", {to}, per = "frame" }}"#)
@@ -79,8 +87,12 @@ fn upstream(job: Job, addresses: &Addresses) -> String {
     let servers: Vec<_> = addresses.backends.iter().map(ToString::to_string).collect();
     let mut table = format!("\n[upstream.backends]\nservers = {servers:?}\n");
     if let Job::Frames(frames) = job {
-        if frames.by_hash {
-            table += "balance = \"hash\"\nkey = { until = \":\" }\n";
+        if frames.choice != Choice::RoundRobin {
+            let key_end = if frames.graphite { ' ' } else { ':' };
+            table += &format!("balance = \"hash\"\nkey = {{ until = \"{key_end}\" }}\n");
+        }
+        if frames.choice == Choice::CarbonRing {
+            table += "ring = \"carbon_ch\"\n";
         }
         if frames.resend {
             table += "resend = true\n";
