@@ -3,9 +3,12 @@
 mod frames;
 mod model;
 mod operating;
+mod peers_carbon_relay;
+mod peers_carbon_rings;
 mod peers_haproxy;
 mod peers_senders;
 mod peers_syslog;
+mod peers_syslog_relay;
 mod peers_tls;
 mod peers_tools;
 mod process;

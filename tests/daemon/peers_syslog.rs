@@ -7,40 +7,52 @@ use tempfile::TempDir;
 
 use crate::support::{Launch, wait_for, wait_until};
 
-/// Listens on three loopback ports, and writes each message that it gets on a line of its own.
-struct Rsyslog {
+/// An rsyslogd in a directory of its own. It looks up no sender's name.
+pub struct Rsyslog {
     child: Child,
     dir: TempDir,
 }
 
 impl Rsyslog {
-    fn start() -> Self {
-        let dir = TempDir::new().unwrap();
-        let path = dir.path().display();
-        let input = |n| {
+    /// Writes each message that it gets to the file `messages`, as a line in this format.
+    pub fn writing(format: &str) -> Self {
+        Self::with_rules(|path| {
             format!(
-                r#"input(type="imtcp" address="127.0.0.1" port="0" listenPortFileName="{path}/port{n}")"#
+                r#"template(name="plain" type="string" string="{format}\n")
+            action(type="omfile" file="{path}/messages" template="plain")"#
             )
-        };
-        let config = format!(
-            r#"global(workDirectory="{path}" maxMessageSize="32k")
-            module(load="imtcp")
-            {}
-            template(name="plain" type="string" string="%pri% %app-name% %msg%\n")
-            action(type="omfile" file="{path}/messages" template="plain")"#,
-            [1, 2, 3].map(input).join("\n")
-        );
-        fs::write(dir.path().join("rsyslog.conf"), config).unwrap();
+        })
+    }
+
+    /// Listens on three loopback ports, whose inputs are named 1 to 3.
+    pub fn with_rules(rules: impl FnOnce(&str) -> String) -> Self {
+        Self::with_config(|path| {
+            let input = |n| {
+                format!(
+                    r#"input(type="imtcp" name="{n}" address="127.0.0.1" port="0" listenPortFileName="{path}/port{n}")"#
+                )
+            };
+            format!("module(load=\"imtcp\")\n{}\n{}", [1, 2, 3].map(input).join("\n"), rules(path))
+        })
+    }
+
+    /// `config` gets the path of the directory.
+    pub fn with_config(config: impl FnOnce(&str) -> String) -> Self {
+        let dir = TempDir::new().unwrap();
+        let path = dir.path().to_str().unwrap();
+        let global =
+            format!(r#"global(workDirectory="{path}" maxMessageSize="32k" net.enableDNS="off")"#);
+        fs::write(dir.path().join("rsyslog.conf"), global + "\n" + &config(path)).unwrap();
         let mut command = Command::new("/usr/sbin/rsyslogd");
         command.args(["-n", "-i", "NONE", "-f"]).arg(dir.path().join("rsyslog.conf"));
         Self { child: command.stdin(Stdio::null()).spawn().unwrap(), dir }
     }
 
-    fn read(&self, name: &str) -> String {
+    pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.dir.path().join(name)).unwrap_or_default()
     }
 
-    fn address(&self, input: usize) -> String {
+    pub fn address(&self, input: usize) -> String {
         let port = || self.read(&format!("port{input}")).trim().parse::<u16>().ok();
         format!("127.0.0.1:{}", wait_for("rsyslogd to listen", port))
     }
@@ -56,7 +68,7 @@ impl Drop for Rsyslog {
 #[test]
 #[ignore = "needs rsyslogd and util-linux logger"]
 fn logger_arrives_intact_at_rsyslogd() {
-    let rsyslog = Rsyslog::start();
+    let rsyslog = Rsyslog::writing("%pri% %app-name% %msg%");
     let config = include_str!("../../config/examples/syslog.toml");
     let mut launch = Launch::new(config).env("SYSLOG_BIND", "127.0.0.1:0");
     for input in 1..=3 {

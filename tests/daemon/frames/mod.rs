@@ -2,7 +2,7 @@
 
 mod bad_input;
 mod balancing;
-mod collector;
+pub mod collector;
 mod conversion;
 mod examples;
 mod failover;

@@ -43,6 +43,17 @@ pub fn launch_example(config: &str, variables: &[(&str, &str)]) -> Daemon {
     variables.iter().fold(launch, |launch, (name, value)| launch.env(name, value)).start()
 }
 
+/// The other program's config on a page of the manual, with the test's addresses in place of the
+/// page's.
+#[track_caller]
+pub fn recipe_config(page: &str, addresses: &[(&str, &str)]) -> String {
+    let block = page.split_once("```text\n").unwrap().1.split_once("```").unwrap().0;
+    let config = addresses.iter().fold(block.to_owned(), |text, (old, new)| text.replace(old, new));
+    // The program would look such a name up, or listen beyond loopback.
+    assert!(!config.contains(".internal") && !config.contains("0.0.0.0"), "{config}");
+    config
+}
+
 /// A server that sends its one-letter name, and then echoes.
 pub fn named_server(name: char) -> Server {
     greeting(Server::tcp(), name)

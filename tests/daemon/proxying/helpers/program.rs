@@ -24,6 +24,11 @@ pub struct Program {
 impl Program {
     #[track_caller]
     pub fn start(name: &str, arguments: &[&str]) -> Self {
+        Self::reading(Stdio::null(), name, arguments)
+    }
+
+    #[track_caller]
+    pub fn reading(input: impl Into<Stdio>, name: &str, arguments: &[&str]) -> Self {
         let output = NamedTempFile::new().unwrap();
         let copy = || output.as_file().try_clone().unwrap();
         let mut command = Command::new(name);
@@ -31,7 +36,7 @@ impl Program {
         command
             .env_clear()
             .env("PATH", format!("{}:/usr/sbin:/sbin", std::env::var("PATH").unwrap()));
-        let child = command.args(arguments).stdin(Stdio::null()).stdout(copy()).stderr(copy());
+        let child = command.args(arguments).stdin(input).stdout(copy()).stderr(copy());
         let child = child.spawn().unwrap_or_else(|error| panic!("cannot run {name}: {error}"));
         Self { name: name.into(), child, output }
     }
