@@ -13,10 +13,14 @@ mod persistent;
 mod pipe;
 mod queues;
 mod reload;
+mod route_changes;
+mod routes;
 mod senders;
 mod shutdown;
 mod traffic;
+mod when_full;
 
+use crate::proxying::helpers::listener;
 use crate::support::Daemon;
 use collector::Collector;
 
@@ -46,6 +50,30 @@ fn list<'a>(collectors: impl IntoIterator<Item = &'a Collector>) -> String {
 fn start_with_collectors<const N: usize>(settings: &str) -> (Daemon, [Collector; N]) {
     let collectors = Collector::several();
     (Daemon::start(&per_frame_config(&list(&collectors), settings)), collectors)
+}
+
+/// A config whose listener `in` routes lines per frame. The collectors are the upstreams `a`, `b`
+/// and so on, which all have `settings`.
+fn routed_config<'a>(
+    routes: &str,
+    collectors: impl IntoIterator<Item = &'a Collector>,
+    settings: &str,
+) -> String {
+    let upstream = |(name, collector): (char, &Collector)| {
+        let server = collector.address();
+        format!(
+            "[upstream.{name}]\nservers = '{server}'\nsocket.send_buffer = '64KiB'\n{settings}\n"
+        )
+    };
+    listener(
+        &format!("'line', {{ type = 'route', per = 'frame', routes = [\n{routes}\n] }}"),
+        &('a'..).zip(collectors).map(upstream).collect::<String>(),
+    )
+}
+
+fn start_routed<const N: usize>(routes: &str, settings: &str) -> (Daemon, [Collector; N]) {
+    let collectors = Collector::several();
+    (Daemon::start(&routed_config(routes, &collectors, settings)), collectors)
 }
 
 fn with_runtime(config: &str, setting: &str) -> String {

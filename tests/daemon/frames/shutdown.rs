@@ -9,7 +9,7 @@ use super::{list, per_frame_config, with_runtime};
 use crate::support::{Daemon, wait_until};
 
 /// Longer than any test waits, so a test fails if shutdown waits for this timeout.
-const LONG_SHUTDOWN_TIMEOUT: &str = "shutdown_timeout = '10m'";
+pub const LONG_SHUTDOWN_TIMEOUT: &str = "shutdown_timeout = '10m'";
 
 /// Like [`per_frame_config`], but through a second listener that forwards with `per`.
 fn chained(collector: &Collector, per: &str, runtime: &str) -> String {
@@ -99,7 +99,7 @@ fn queued_datagrams_flush() {
 }
 
 /// The sum of `field` over the log lines that contain `message`.
-fn logged(daemon: &Daemon, message: &str, field: &str) -> usize {
+pub fn logged(daemon: &Daemon, message: &str, field: &str) -> usize {
     let number = |line: &String| -> usize {
         line.split_once(&format!(" {field}="))
             .unwrap()

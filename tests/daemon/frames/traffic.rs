@@ -80,6 +80,15 @@ pub fn wait_for_state(daemon: &Daemon, server: usize, state: ServerState) {
     wait_until(&format!("server {server} to be {state:?}"), is_there);
 }
 
+/// The frames that each route of the listener `in` has taken, as `NAME=COUNT NAME=COUNT`.
+pub fn route_counts(daemon: &Daemon) -> String {
+    let listener = serde_json::to_value(daemon.listener("in")).unwrap();
+    let routes = listener["routes"].as_array().unwrap().iter();
+    let counts =
+        routes.map(|route| format!("{}={}", route["name"].as_str().unwrap(), route["frames"]));
+    Vec::from_iter(counts).join(" ")
+}
+
 pub fn dropped(upstream: &UpstreamStatus) -> usize {
     upstream.frames_dropped.values().sum::<u64>() as usize
 }

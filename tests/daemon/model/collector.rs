@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::net::{SocketAddr, UdpSocket};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, thread};
 
 use fastrand::Rng;
@@ -73,7 +73,7 @@ impl Collector {
 
     /// Answers nothing while `meanwhile` runs.
     pub fn go_dark(&self, meanwhile: impl FnOnce()) {
-        let server = self.server.as_ref().expect("a stream server").lock().unwrap();
+        let server = self.server();
         server.set_dark(true);
         meanwhile();
         server.set_dark(false);
@@ -81,14 +81,26 @@ impl Collector {
 
     /// Closes its connections, and refuses new ones while `meanwhile` runs.
     pub fn kill(&self, meanwhile: impl FnOnce()) {
-        let mut server = self.server.as_ref().expect("a stream server").lock().unwrap();
+        self.stop();
+        meanwhile();
+        self.restart();
+    }
+
+    pub fn stop(&self) {
+        let mut server = self.server();
         server.stop();
         wait_until("the killed server's last reads", || server.open() == 0);
-        meanwhile();
+    }
+
+    pub fn restart(&self) {
         if let Some(path) = self.address.strip_prefix("unix:") {
             fs::remove_file(path).unwrap();
         }
-        server.restart();
+        self.server().restart();
+    }
+
+    fn server(&self) -> MutexGuard<'_, Server> {
+        self.server.as_ref().expect("a stream server").lock().unwrap()
     }
 }
 

@@ -1,4 +1,5 @@
-//! A seeded model test: random traffic and faults on every kind of path at once, under reloads.
+//! A seeded model test: random traffic and faults on every kind of path at once, under reloads,
+//! and then SIGTERM.
 //!
 //! `PIPEWRIGHT_MODEL_SECONDS` makes it go on, round after round against one daemon, and
 //! `PIPEWRIGHT_MODEL_SEED` sets the first round's seed. A seed fixes what the peers do, but not how
@@ -11,12 +12,14 @@ mod payload;
 mod per_connection;
 mod per_frame;
 mod route;
+mod routed;
 mod sessions;
 
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use fastrand::Rng;
+use nix::sys::signal::Signal::SIGTERM;
 
 use self::control::SharedControl;
 use crate::support::*;
@@ -35,6 +38,16 @@ trait Scenario: Sync {
 
     /// The name of the listener that clients reach.
     fn name(&self) -> String;
+
+    /// Leaves work for the shutdown. The result runs once that has begun, and checks the work.
+    fn before_sigterm<'a>(
+        &'a self,
+        _control: &SharedControl<'_>,
+        _address: &str,
+        _rng: &mut Rng,
+    ) -> Box<dyn FnOnce() + 'a> {
+        Box::new(|| ())
+    }
 }
 
 struct Model {
@@ -44,7 +57,8 @@ struct Model {
 
 fn config(scenarios: &[Box<dyn Scenario>], rng: &mut Rng) -> String {
     let scenarios: String = scenarios.iter().map(|scenario| scenario.config(rng)).collect();
-    format!("{scenarios}[runtime]\nworker_threads = 2\nio_ratio = {}\n", rng.u8(1..=100))
+    let runtime = "[runtime]\nworker_threads = 2\nshutdown_timeout = '10m'";
+    format!("{scenarios}{runtime}\nio_ratio = {}\n", rng.u8(1..=100))
 }
 
 impl Model {
@@ -68,6 +82,21 @@ impl Model {
         });
         // A reload closes the persistent connections that no client uses.
         daemon.reload(&config(scenarios, rng)).unwrap();
+    }
+
+    fn stop(&mut self, rng: &mut Rng) {
+        let Self { scenarios, daemon } = self;
+        let control = SharedControl::new(daemon);
+        let checks = scenarios.iter().map(|scenario| {
+            scenario.before_sigterm(&control, &daemon.address(&scenario.name()), rng)
+        });
+        let checks: Vec<_> = checks.collect();
+        // The queues must come through a reload too.
+        daemon.reload(&config(scenarios, rng)).unwrap();
+        daemon.signal(SIGTERM);
+        wait_until("the stop to begin", || daemon.status().stopping);
+        checks.into_iter().for_each(|check| check());
+        assert_eq!(daemon.wait_for_exit().code(), Some(0));
     }
 }
 
@@ -93,6 +122,7 @@ fn random_traffic_and_faults_alter_nothing_and_leak_nothing() {
     let sockets = tempfile::tempdir().unwrap();
     let scenarios: Vec<_> = per_connection::scenarios()
         .chain(per_frame::scenarios(sockets.path()))
+        .chain(routed::scenarios())
         .chain(sessions::scenarios())
         .collect();
     // By default glibc lets each thread keep up to 64 MiB of freed memory, which would look like a
@@ -100,7 +130,7 @@ fn random_traffic_and_faults_alter_nothing_and_leak_nothing() {
     let daemon = Launch::new(&config(&scenarios, &mut Rng::with_seed(first_seed)))
         .env("MALLOC_TRIM_THRESHOLD_", "131072")
         .start();
-    let model = Model { scenarios, daemon };
+    let mut model = Model { scenarios, daemon };
     let (daemon, started) = (&model.daemon, Instant::now());
     let (descriptors, memory) = (daemon.descriptors(), daemon.rss());
 
@@ -124,4 +154,6 @@ fn random_traffic_and_faults_alter_nothing_and_leak_nothing() {
     }
     let listeners = daemon.status().listeners;
     assert!(listeners.iter().any(|listener| listener.bytes_spliced > 0), "nothing was spliced");
+    let seed = PrintSeedOnFailure(first_seed);
+    model.stop(&mut Rng::with_seed(seed.0));
 }

@@ -61,6 +61,18 @@ impl Framing {
     }
 }
 
+/// Sends `bytes` on a new connection, in random pieces, and expects a clean end with no reply.
+pub fn put_in_pieces(address: &str, mut bytes: &[u8], rng: &mut Rng) {
+    let client = connect(address);
+    while !bytes.is_empty() {
+        let length = bytes.len().min(random_length(rng)).min(32 * KIB);
+        client.put(bytes.split_off(..length).unwrap());
+        std::thread::sleep(random_pause(rng) * 4);
+    }
+    client.finish();
+    assert_eq!(client.rest(), b"");
+}
+
 /// The size of the next read or write. Each order of magnitude is about equally likely.
 pub fn random_length(rng: &mut Rng) -> usize {
     let most = 1 << rng.u8(..20);

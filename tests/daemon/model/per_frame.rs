@@ -12,7 +12,7 @@ use fastrand::Rng;
 use super::Scenario;
 use super::collector::{Collector, datagram_client};
 use super::control::SharedControl;
-use super::payload::{Framing, origin, payload, random_length, random_pause};
+use super::payload::{Framing, origin, payload, put_in_pieces, random_pause};
 use super::route::Handling::{Converted, Framed};
 use super::route::Route;
 use super::route::Transport::{Local, Tcp, Udp, Unix};
@@ -100,15 +100,9 @@ impl PerFrame {
                 thread::sleep(random_pause(&mut rng));
             }
         } else {
-            let (client, lines) = (connect(address), Framing::Lines.encode(&payloads));
-            let mut rest = &lines[..lines.len() - rng.usize(..2) * rng.usize(1..4)];
-            while !rest.is_empty() {
-                let length = rest.len().min(random_length(&mut rng)).min(32 * KIB);
-                client.put(rest.split_off(..length).unwrap());
-                thread::sleep(random_pause(&mut rng) * 4);
-            }
-            client.finish();
-            assert_eq!(client.rest(), b"");
+            let lines = Framing::Lines.encode(&payloads);
+            let length = lines.len() - rng.usize(..2) * rng.usize(1..4);
+            put_in_pieces(address, &lines[..length], &mut rng);
         }
         payloads.len() as u64
     }
