@@ -157,7 +157,9 @@ fn jump_orders_numeric_and_mixed_instances() {
 #[test]
 #[ignore = "needs carbon-c-relay"]
 fn jump_orders_instances_that_compare_in_a_circle() {
-    for instances in ["9 10 1a", "1a 10 9", "10 2b 9 - 1a 100 3 20x"] {
+    // The result depends on the sorting algorithm, and some change theirs for longer lists.
+    let many: String = (1..20).map(|n| format!("{} {}a ", n * 7 % 23, n * 5 % 23)).collect();
+    for instances in ["9 10 1a", "1a 10 9", "10 2b 9 - 1a 100 3 20x", &many] {
         compare_replicas(&["jump_fnv1a_ch"], &hosts_with(instances));
     }
 }

@@ -132,7 +132,7 @@ fn a_udp_client_cannot_pause_so_only_the_full_destination_misses_frames() {
         client.send_to(even_lines(outage.sent..outage.sent + 500).as_bytes(), address).unwrap();
         outage.expect_received(500);
     }
-    assert_a_queues_worth(&outage.recover("queue_full"));
+    assert_a_queues_worth(&outage.recover("no_server"));
 }
 
 #[test]
