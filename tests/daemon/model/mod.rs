@@ -28,6 +28,8 @@ use crate::support::*;
 /// The rest is for code pages that were not loaded yet, and for the control socket's threads.
 const MEMORY_SLACK: usize = (2 * 12 + 8) * MIB;
 
+type Check<'a> = Box<dyn FnOnce() + 'a>;
+
 /// One path through the daemon, with its own listener and servers.
 trait Scenario: Sync {
     /// A random config for this scenario. Its traffic must survive a reload to any of them.
@@ -40,12 +42,7 @@ trait Scenario: Sync {
     fn name(&self) -> String;
 
     /// Leaves work for the shutdown. The result runs once that has begun, and checks the work.
-    fn before_sigterm<'a>(
-        &'a self,
-        _control: &SharedControl<'_>,
-        _address: &str,
-        _rng: &mut Rng,
-    ) -> Box<dyn FnOnce() + 'a> {
+    fn before_sigterm(&self, _daemon: &Daemon, _rng: &mut Rng) -> Check<'_> {
         Box::new(|| ())
     }
 }
@@ -86,11 +83,7 @@ impl Model {
 
     fn stop(&mut self, rng: &mut Rng) {
         let Self { scenarios, daemon } = self;
-        let control = SharedControl::new(daemon);
-        let checks = scenarios.iter().map(|scenario| {
-            scenario.before_sigterm(&control, &daemon.address(&scenario.name()), rng)
-        });
-        let checks: Vec<_> = checks.collect();
+        let checks = Vec::from_iter(scenarios.iter().map(|each| each.before_sigterm(daemon, rng)));
         // The queues must come through a reload too.
         daemon.reload(&config(scenarios, rng)).unwrap();
         daemon.signal(SIGTERM);

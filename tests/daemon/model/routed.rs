@@ -11,13 +11,13 @@ use std::time::Duration;
 use fastrand::Rng;
 use pipewright::daemon::admin::report::{Status, UpstreamStatus};
 
-use super::Scenario;
 use super::collector::{Collector, datagram_client};
 use super::control::SharedControl;
 use super::payload::{Framing, origin, payload, put_in_pieces, random_pause};
 use super::route::Handling::{Converted, Framed};
 use super::route::Route;
 use super::route::Transport::{Tcp, Udp};
+use super::{Check, Scenario};
 use crate::support::*;
 
 const REPLICAS: usize = 2;
@@ -282,12 +282,8 @@ impl Scenario for Routed {
         }
     }
 
-    fn before_sigterm<'a>(
-        &'a self,
-        control: &SharedControl<'_>,
-        address: &str,
-        rng: &mut Rng,
-    ) -> Box<dyn FnOnce() + 'a> {
+    fn before_sigterm(&self, daemon: &Daemon, rng: &mut Rng) -> Check<'_> {
+        let (control, address) = (&SharedControl::new(daemon), &daemon.address(&self.name()));
         let down = [&self.collectors[0], &self.collectors[SINGLE]];
         down.iter().for_each(|collector| collector.stop());
         let before = wait_for("the daemon to miss the servers", || {
