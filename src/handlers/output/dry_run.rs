@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{CloseMode, Context, Event, FramingId, Inbound, Initializer, Message};
+use crate::handlers::frames::edit::KeepsGoing;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Per;
 use crate::stats::{CloseReason, Dropped};
@@ -68,7 +69,8 @@ impl Inbound for Reporter {
                 .as_ref()
                 .map(|dry_run| describe_servers(ctx, dry_run, payload, framing));
             let destination = servers.unwrap_or(Ok(self.name.into())).unwrap_or_else(|dropped| {
-                self.has_ended = matches!(self.upstream, Some((_, Per::Connection)));
+                self.has_ended = matches!(self.upstream, Some((_, Per::Connection)))
+                    && ctx.channel().attribute::<KeepsGoing>().is_none();
                 dropped
             });
             let _ = writeln!(report, "{prefix}{destination}\t{}", payload.escape_ascii());

@@ -2,7 +2,7 @@
 
 mod bad_input;
 mod balancing;
-mod collector;
+pub mod collector;
 mod conversion;
 mod examples;
 mod failover;
@@ -14,10 +14,14 @@ mod pipe;
 mod queues;
 mod reload;
 mod rewriting;
+mod route_changes;
+mod routes;
 mod senders;
 mod shutdown;
 mod traffic;
+mod when_full;
 
+use crate::proxying::helpers::listener;
 use crate::support::Daemon;
 use collector::Collector;
 
@@ -47,6 +51,30 @@ fn list<'a>(collectors: impl IntoIterator<Item = &'a Collector>) -> String {
 fn start_with_collectors<const N: usize>(settings: &str) -> (Daemon, [Collector; N]) {
     let collectors = Collector::several();
     (Daemon::start(&per_frame_config(&list(&collectors), settings)), collectors)
+}
+
+/// A config whose listener `in` routes lines per frame. The collectors are the upstreams `a`, `b`
+/// and so on, which all have `settings`.
+fn routed_config<'a>(
+    routes: &str,
+    collectors: impl IntoIterator<Item = &'a Collector>,
+    settings: &str,
+) -> String {
+    let upstream = |(name, collector): (char, &Collector)| {
+        let server = collector.address();
+        format!(
+            "[upstream.{name}]\nservers = '{server}'\nsocket.send_buffer = '64KiB'\n{settings}\n"
+        )
+    };
+    listener(
+        &format!("'line', {{ type = 'route', per = 'frame', routes = [\n{routes}\n] }}"),
+        &('a'..).zip(collectors).map(upstream).collect::<String>(),
+    )
+}
+
+fn start_routed<const N: usize>(routes: &str, settings: &str) -> (Daemon, [Collector; N]) {
+    let collectors = Collector::several();
+    (Daemon::start(&routed_config(routes, &collectors, settings)), collectors)
 }
 
 fn with_runtime(config: &str, setting: &str) -> String {
