@@ -12,6 +12,7 @@ use super::table::{Table, named_tables};
 use super::{cycles, framer_use, listener, upstream};
 use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
+use crate::upstream::QueuePolicy;
 use crate::upstream::UpstreamOptions;
 use crate::values::Size;
 
@@ -89,6 +90,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
     cycles::check(&listeners, &upstreams, &binds, report);
     warn_of_unused(&listeners, &upstreams, report);
     warn_of_large_frames(&listeners, runtime.buffer_limit, report);
+    warn_of_large_queues(&upstreams, runtime.buffer_limit, report);
 
     Some(Plan {
         runtime,
@@ -160,5 +162,20 @@ fn warn_of_large_frames(listeners: &[Table<ListenerPlan>], limit: Size, report: 
                 report.warn(entry.span_of("max_frame"), message);
             }
         });
+    }
+}
+
+fn warn_of_large_queues(upstreams: &[Table<UpstreamPlan>], limit: Size, report: &mut Report) {
+    for Table { plan: UpstreamPlan { options, .. }, node } in upstreams {
+        if options.when_full != QueuePolicy::Pause && options.queue.0 > limit.0 / 2 {
+            let message = format!(
+                "`{}` starts to drop at half of `buffer_limit`, which is {limit}, before this `queue` is full",
+                options.when_full
+            );
+            report.warn(
+                node.span_of(if node.get("queue").is_some() { "queue" } else { "when_full" }),
+                message,
+            );
+        }
     }
 }

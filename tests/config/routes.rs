@@ -27,6 +27,7 @@ fn a_bad_route_is_an_error_at_its_place() {
         ("{ facility = ['auth', §24], to = 'a:1' }", "from 0 to 23"),
         ("{ severity = §'loud', to = 'a:1' }", "expected `emerg`, `alert`"),
         ("{ severity = §'=<err', to = 'a:1' }", "unknown comparison"),
+        ("{ severity = §'!=debug', to = 'a:1' }", "no negation"),
         ("{ severity = §true, to = 'a:1' }", "expected"),
         ("{ regex = ['a', §'('], to = 'a:1' }", "invalid regular expression"),
         (r"{ regex = §'(?u)\b', to = 'a:1' }", "word boundary"),
@@ -127,6 +128,12 @@ fn a_ring_refuses_what_it_cannot_honour() {
     }
     let unhashed = with_upstream("frame", "servers = 'a:1'\n§ring = 'carbon_ch'");
     assert_errors(&unhashed.replace("'hash'", "'all'"), "needs `balance = \"hash\"`");
+}
+
+#[test]
+fn a_queue_that_drops_and_cannot_fill_is_a_warning() {
+    let keys = "servers = 'a:1'\nwhen_full = 'drop_oldest'\nqueue = §'300MiB'";
+    assert_warning(&with_upstream("frame", keys), "half of `buffer_limit`");
 }
 
 #[test]

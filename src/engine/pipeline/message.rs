@@ -122,7 +122,7 @@ impl Span {
 
 /// Identifies one configured framer. An encoder passes frames that carry its own id on unchanged,
 /// and encodes all others. Inherited and explicit framers differ in nothing else.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct FramingId(u64);
 
 impl FramingId {

@@ -97,6 +97,10 @@ impl<const IS_FACILITY: bool> Codes<IS_FACILITY> {
         let ends =
             name.split_once("..").or_else(|| name.split_once('-').filter(|it| !it.0.is_empty()));
         let codes = match (operator, ends) {
+            _ if text == "*" => 0..count,
+            _ if text.contains('!') || text.eq_ignore_ascii_case("none") => {
+                return Err("there is no negation; list the ranges to match, such as \"<debug\", or put a route with `drop = true` first".into());
+            }
             ("", Some((first, last))) => {
                 let (first, last) = (Self::code(first)?, Self::code(last)?);
                 first.min(last)..first.max(last) + 1

@@ -68,7 +68,10 @@ impl Distributor {
     ) -> usize {
         let (links, serves) = links.with_serves();
         let limit = overflow::queue_limit(when_full, &self.options, io.is_over_budget());
-        links.iter_mut().for_each(|link| link.set_limit(limit));
+        let may_grow = overflow::may_grow(io, self.options.when_full);
+        links
+            .iter_mut()
+            .for_each(|link| link.set_limit(if may_grow || link.can_write() { limit } else { 0 }));
         let passes = self.encoder.passes(frames.framing);
         let by_client = self.options.balance == Balance::Hash && self.options.key == Key::ClientIp;
         let mut taken = match self.options.balance {

@@ -20,9 +20,10 @@ pub struct Arrivals {
 
 impl Arrivals {
     /// The bytes to drop from the front of a queue of `size`, which is published in `gauge`.
-    pub fn excess(&mut self, gauge: &Gauge, size: usize, limit: usize) -> usize {
-        let (added, step) = (size.saturating_sub(self.size), limit / STEPS);
-        let now = gauge.count_arrival(added);
+    pub fn excess(&mut self, gauge: &Gauge, size: usize, limit: usize, may_grow: bool) -> usize {
+        let added = size.saturating_sub(self.size);
+        let limit = if may_grow { limit } else { limit.min(gauge.bytes().saturating_sub(added)) };
+        let (now, step) = (gauge.count_arrival(added), limit / STEPS);
         self.size = size;
         match self.runs.back_mut() {
             _ if added == 0 => {}

@@ -135,16 +135,18 @@ impl FrameQueue {
     }
 
     /// Drops the frames that `limit` bytes have come after, on any worker, while the queues of its
-    /// gauge hold more than that. Says how many they were. Call it after each addition.
+    /// gauge hold more than that. Unless it `may_grow`, what they held before is the limit. Says how
+    /// many frames it dropped. Call it after each addition.
     #[must_use]
-    pub(super) fn evict(&mut self, io: &mut impl Io, limit: usize) -> usize {
+    pub(super) fn evict(&mut self, io: &mut impl Io, limit: usize, may_grow: bool) -> usize {
         let size = self.size();
         let (Some(charge), arrivals) = (&self.charge, &mut self.arrivals) else { return 0 };
         if size == 0 {
             *arrivals = None;
             return 0;
         }
-        let mut excess = arrivals.get_or_insert_default().excess(charge.gauge(), size, limit);
+        let mut excess =
+            arrivals.get_or_insert_default().excess(charge.gauge(), size, limit, may_grow);
         let before = self.count();
         while excess > 0
             && let Some(mut batch) = self.pop()

@@ -27,7 +27,7 @@ impl<'a> FullLinks<'a> {
             (WhenFull::Keep, QueuePolicy::DropNewest | QueuePolicy::DropOldest) => WhenFull::Drop,
             _ => when_full,
         };
-        let when_stuck = when_stuck.under(policy, io.is_over_budget());
+        let when_stuck = when_stuck.under(policy);
         Self { when_full, when_stuck, moving_since: io.now().checked_sub(TURN_TIMEOUT), serves }
     }
 
@@ -57,8 +57,10 @@ impl<'a> FullLinks<'a> {
 
     fn is_worth_waiting(&self, link: &Link) -> bool {
         match (self.when_full, self.when_stuck) {
-            // No client will be paused, so a new frame waits only for a write that can be made now.
-            (WhenFull::Refuse, WhenFull::DropNewest | WhenFull::DropOldest) => link.can_write(),
+            // A new frame waits only for a write that can be made now, or in a moment.
+            (WhenFull::Refuse, WhenFull::DropNewest | WhenFull::DropOldest) => {
+                link.can_write() || link.is_starting(self.moving_since)
+            }
             _ => self.is_moving(link),
         }
     }

@@ -1,6 +1,7 @@
 //! All that the sending side needs from its event loop. The simulation has another implementation,
 //! with a fake clock and no sockets.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
@@ -14,7 +15,7 @@ use crate::upstream::server::Server;
 use crate::upstream::server_list::{Handlers, ServerList, ServerProtocol};
 
 /// Names a sender on its loop.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SenderKey {
     pool: usize,
     inherited: Option<FramingId>,
@@ -24,6 +25,12 @@ impl SenderKey {
     pub fn new(pool: &Arc<Pool>, inherited: &ServerProtocol) -> Self {
         let inherited = inherited.encoder.as_ref().map(|encoder| encoder.id());
         Self { pool: Arc::as_ptr(pool).addr(), inherited }
+    }
+
+    /// The keys of all the senders to one pool.
+    pub(super) fn all_to(pool: &Arc<Pool>) -> Range<Self> {
+        let first_of = |pool| Self { pool, inherited: None };
+        first_of(Arc::as_ptr(pool).addr())..first_of(Arc::as_ptr(pool).addr() + 1)
     }
 }
 

@@ -54,12 +54,10 @@ fn new_sender(
 }
 
 fn pool_changed(event_loop: &mut EventLoop, pool: &Arc<Pool>) {
-    for entry in registry::entries(event_loop) {
-        let sender = &mut *entry.shared.sender.borrow_mut();
-        if Arc::ptr_eq(sender.pool(), pool) {
-            sender.wake(event_loop);
-        }
-    }
+    let registry = event_loop.local::<Registry>();
+    let keys: Vec<_> =
+        registry.senders.borrow().range(SenderKey::all_to(pool)).map(|(&key, _)| key).collect();
+    keys.into_iter().for_each(|key| registry::with_sender(event_loop, key, Sender::wake));
 }
 
 /// After a reload, senders close their links once they have flushed and no client uses them. Those of

@@ -222,6 +222,13 @@ impl Link {
         self.channel().is_some() && !self.is_lost && self.delivery.is_written()
     }
 
+    /// Whether it was made after `since`, and its first connect has yet to end.
+    pub fn is_starting(&self, since: Option<Instant>) -> bool {
+        self.channel().is_none()
+            && !self.is_lost
+            && since.is_some_and(|since| self.last_progress > since)
+    }
+
     /// Brings the server's gauges and the loop's budget up to date.
     #[inline]
     pub fn publish(&mut self, io: &mut impl Io) {

@@ -1,5 +1,6 @@
 //! The only place that decides what happens to frames that find no room.
 
+use super::io::Io;
 use crate::stats::Dropped;
 use crate::upstream::options::{Balance, QueuePolicy, UpstreamOptions};
 
@@ -23,11 +24,11 @@ pub enum WhenFull {
 impl WhenFull {
     /// What holds for new frames, given the upstream's `when_full`.
     #[inline]
-    pub fn under(self, policy: QueuePolicy, is_over_budget: bool) -> Self {
+    pub fn under(self, policy: QueuePolicy) -> Self {
         match (self, policy) {
             (Self::Keep, _) | (_, QueuePolicy::Pause) => self,
-            (_, QueuePolicy::DropOldest) if !is_over_budget => Self::DropOldest,
-            _ => Self::DropNewest,
+            (_, QueuePolicy::DropNewest) => Self::DropNewest,
+            (_, QueuePolicy::DropOldest) => Self::DropOldest,
         }
     }
 }
@@ -77,6 +78,13 @@ pub fn decide(when_full: WhenFull, no_room: NoRoom) -> Action {
         (WhenFull::Drop, NoRoom::NoServer { .. }) => Action::Drop(Dropped::NoServer),
         (WhenFull::Drop | WhenFull::DropNewest, _) => Action::Drop(Dropped::QueueFull),
     }
+}
+
+/// Whether frames that cannot be written now may take more memory. Those of an upstream that drops
+/// leave half of `buffer_limit` alone, since reaching the limit would pause clients after all.
+#[inline]
+pub fn may_grow(io: &impl Io, policy: QueuePolicy) -> bool {
+    policy == QueuePolicy::Pause || io.is_within_half_budget()
 }
 
 /// The size at which the frames that wait for any server are too many. `capacity` is that of all queues.

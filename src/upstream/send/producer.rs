@@ -101,6 +101,13 @@ impl Producer {
         self.shared.sender.borrow_mut().wake(io);
     }
 
+    /// The same for a client that stays, but no longer sends here. All of them are kept, since a
+    /// reload is rare and they are in memory already.
+    pub fn release(mut self, io: &mut impl Io) {
+        self.offer_refused(io, WhenFull::Keep);
+        self.close(io);
+    }
+
     fn offer_refused(&mut self, io: &mut impl Io, when_full: WhenFull) {
         let Some(refused) = &mut self.refused else { return };
         let sender = &mut *self.shared.sender.borrow_mut();

@@ -48,13 +48,18 @@ impl Producers {
         self.note_change(before, after);
     }
 
-    /// Closes the others, whose senders take over their refused frames.
+    /// Releases the others, whose senders take over their refused frames.
     pub fn retain(&mut self, io: &mut impl Io, is_kept: impl Fn(SenderKey) -> bool) {
         let closing: Vec<_> = self.by_sender.extract_if(|&sender, _| !is_kept(sender)).collect();
         for (_, producer) in closing {
             self.note_change(state_of(&producer), (0, 0));
-            producer.close(io);
+            producer.release(io);
         }
+    }
+
+    /// The client has closed.
+    pub fn close(&mut self, io: &mut impl Io) {
+        std::mem::take(self).by_sender.into_values().for_each(|producer| producer.close(io));
     }
 
     #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The senders of one loop: one for each pool and inherited framing.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
@@ -20,7 +20,7 @@ pub struct Entry {
 
 #[derive(Default)]
 pub struct Registry {
-    pub senders: RefCell<HashMap<SenderKey, Entry>>,
+    pub senders: RefCell<BTreeMap<SenderKey, Entry>>,
     pub is_stopping: Cell<bool>,
     pub last_reload: Cell<Option<Instant>>,
 }

@@ -11,7 +11,7 @@ use super::full_links::TURN_TIMEOUT;
 use super::io::{ConnectRequest, Io, LinkId, Progress, SenderKey};
 use super::link::Link;
 use super::link_set::LinkSet;
-use super::overflow::{NoRoom, WhenFull};
+use super::overflow::{self, NoRoom, WhenFull};
 use super::reconnect::Loss;
 use super::unassigned::Unassigned;
 use super::waiters::Waiters;
@@ -123,9 +123,19 @@ impl Sender {
     ) -> usize {
         self.wake(io);
         self.refresh(io);
-        let (mut taken, when_full) = (0, when_full.under(self.policy(), io.is_over_budget()));
+        let (mut taken, can_pause) = (0, when_full == WhenFull::Refuse);
+        let when_full = when_full.under(self.policy());
         if matches!(when_full, WhenFull::DropNewest | WhenFull::DropOldest) {
             taken = self.make_room(io, frames, origin, when_full);
+            // A burst must not be dropped just because it came before the first connection.
+            let since = io.now().checked_sub(TURN_TIMEOUT);
+            if taken < frames.len()
+                && can_pause
+                && self.links.all().any(|link| link.is_starting(since))
+            {
+                self.evict(io);
+                return taken;
+            }
         }
         taken += self.assign(io, frames.starting_at(taken), origin, when_full);
         if taken < frames.len() {
@@ -338,10 +348,12 @@ impl Sender {
     #[inline]
     fn evict(&mut self, io: &mut impl Io) {
         if self.policy() == QueuePolicy::DropOldest {
-            let (limit, mut frames) =
-                (self.links.server_list().options.queue.0, self.unassigned.evict(io));
+            let (limit, may_grow) =
+                (self.links.server_list().options.queue.0, overflow::may_grow(io, self.policy()));
+            let mut frames = self.unassigned.evict(io, may_grow);
             for link in self.links.active() {
-                frames += link.queue().evict(io, limit);
+                let may_grow = may_grow || link.can_write();
+                frames += link.queue().evict(io, limit, may_grow);
             }
             count_dropped(&self.pool, DroppedBy::Sender, Dropped::Evicted, frames);
         }

@@ -37,7 +37,11 @@ impl Unassigned {
 
     /// How much more may wait here, on all workers together.
     pub fn room(&self, io: &impl Io, when_full: WhenFull) -> usize {
-        overflow::unassigned_limit(when_full, self.pool.capacity(), io.is_over_budget())
+        let is_short = match when_full {
+            WhenFull::DropNewest | WhenFull::DropOldest => !io.is_within_half_budget(),
+            _ => io.is_over_budget(),
+        };
+        overflow::unassigned_limit(when_full, self.pool.capacity(), is_short)
             .saturating_sub(self.pool.unassigned.bytes())
     }
 
@@ -111,8 +115,8 @@ impl Unassigned {
 
     /// Drops the oldest while there are too many, and says how many they were.
     #[must_use]
-    pub fn evict(&mut self, io: &mut impl Io) -> usize {
-        self.queue.evict(io, self.pool.capacity())
+    pub fn evict(&mut self, io: &mut impl Io, may_grow: bool) -> usize {
+        self.queue.evict(io, self.pool.capacity(), may_grow)
     }
 
     /// Discards them all, and says how many they were.

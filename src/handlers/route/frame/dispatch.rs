@@ -12,6 +12,7 @@ use crate::handlers::frames::edit::{ClientText, EditChain, EditScratch, Edited};
 use crate::handlers::output::upstream_ref::UpstreamRef;
 use crate::handlers::route::keys::Route;
 use crate::handlers::setup::build_context::BuildContext;
+use crate::handlers::setup::target::Target;
 use crate::stats::Dropped;
 use crate::upstream::send::SenderKey;
 
@@ -87,7 +88,7 @@ impl Table {
                 most_growing = (growth, Some(index));
             }
             let position = |target| {
-                let at = *positions.entry(ToString::to_string(target)).or_insert_with(|| {
+                let at = *positions.entry(identity(target)).or_insert_with(|| {
                     let upstream = UpstreamRef::new(context, target);
                     destinations.push(Destination { upstream, gets_edits: false });
                     destinations.len() - 1
@@ -176,6 +177,14 @@ impl Table {
         }
         buffer_pool::give(tally);
         count_dropped(ctx, discarded, unmatched);
+    }
+}
+
+/// One address can be spelt in several ways.
+fn identity(target: &Target) -> String {
+    match target {
+        Target::Address(server) => server.address.to_string(),
+        Target::Upstream(name) => name.clone(),
     }
 }
 

@@ -135,6 +135,6 @@ impl FrameSink for Router {
     }
 
     fn close(&mut self, ctx: &mut Context<'_>) {
-        self.producers.retain(ctx.event_loop, |_| false);
+        self.producers.close(ctx.event_loop);
     }
 }

@@ -45,7 +45,7 @@ pub struct Patterns {
     literals: AhoCorasick,
     /// For each literal, the patterns that require it.
     requirers: Vec<Vec<Hit>>,
-    /// Has a start of its own for each pattern that a literal stands for.
+    /// Has a start of its own for each pattern that is tried singly.
     singles: DFA,
     searches: ThreadLocal<RefCell<Search>>,
 }
@@ -61,9 +61,11 @@ pub struct Search {
 }
 
 impl Patterns {
-    /// Takes each pattern with its route. An error says why they cannot be compiled.
-    pub fn new(patterns: &[(u32, Hir)]) -> Result<Self, String> {
-        let (mut direct, mut routes, mut singles) = (Vec::new(), Vec::new(), Vec::new());
+    /// Takes each pattern to search for with its route, and `others` for [`Self::is_match`]. An error
+    /// says why they cannot be compiled.
+    pub fn new(patterns: &[(u32, Hir)], others: &[Hir]) -> Result<Self, String> {
+        let (mut direct, mut routes) = (Vec::new(), Vec::new());
+        let mut singles: Vec<_> = others.iter().map(anywhere).collect();
         let (mut positions, mut requirers) = (HashMap::new(), Vec::<Vec<Hit>>::new());
         for ((route, pattern), literals) in patterns.iter().zip(choose_literals(patterns)) {
             let Some(literals) = literals else {
@@ -129,10 +131,14 @@ impl Patterns {
 
     #[inline]
     pub fn confirm(&self, search: &mut Search, payload: &[u8], hit: Hit) -> bool {
-        hit.unconfirmed.is_none_or(|pattern| {
-            let input = Input::new(payload).anchored(Anchored::Pattern(pattern)).earliest(true);
-            matches!(self.singles.try_search_fwd(&mut search.singles, &input), Ok(Some(_)))
-        })
+        hit.unconfirmed.is_none_or(|pattern| self.is_match(search, payload, pattern.as_usize()))
+    }
+
+    /// Tries one pattern, by its position among the `others`.
+    pub fn is_match(&self, search: &mut Search, payload: &[u8], pattern: usize) -> bool {
+        let start = Anchored::Pattern(PatternID::must(pattern));
+        let input = Input::new(payload).anchored(start).earliest(true);
+        matches!(self.singles.try_search_fwd(&mut search.singles, &input), Ok(Some(_)))
     }
 
     /// The library's search would return at each byte of a match, for each of its patterns. No step

@@ -1,6 +1,8 @@
 //! Finds the routes that a frame takes, without looking at the others.
 
 use std::cell::RefMut;
+use std::collections::HashMap;
+use std::mem::take;
 use std::net::IpAddr;
 
 use regex_syntax::hir::{Hir, Look};
@@ -13,7 +15,7 @@ use crate::handlers::route::keys::Route;
 use crate::handlers::route::priority::{PRIORITIES, Priorities, priority_of};
 use crate::values::ByteString;
 
-/// Each route is in one index: that of its patterns, or else of its clients, or else of its priorities.
+/// Each route is in one index: of patterns, of clients, or else of priorities.
 pub struct Rules {
     conditions: Vec<Conditions>,
     patterns: Patterns,
@@ -27,45 +29,87 @@ struct Conditions {
     priorities: Priorities,
     clients: Option<Networks<()>>,
     prefixes: Vec<ByteString>,
+    regexes: Vec<usize>,
     continues: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Index {
+    Prefix,
+    Regex,
+    Client,
+}
+
+/// For each route, the key whose values the fewest routes share, since a frame costs a check of every
+/// route that an index finds. `None` for a route without these keys.
+fn choose_indexes(routes: &[Route]) -> Vec<Option<Index>> {
+    let values = |route: &Route| {
+        [
+            (Index::Prefix, Vec::from_iter(route.prefix.iter().map(|it| it.to_vec()))),
+            (Index::Regex, route.regex.iter().map(|it| it.text.clone().into()).collect()),
+            (Index::Client, route.client.iter().map(|it| it.to_string().into()).collect()),
+        ]
+    };
+    let keys: Vec<_> = routes.iter().map(values).collect();
+    let mut users: HashMap<_, usize> = HashMap::new();
+    for (index, values) in keys.iter().flatten() {
+        values.iter().for_each(|value| *users.entry((*index, value)).or_default() += 1);
+    }
+    let sharing = |(index, values): &(Index, Vec<Vec<u8>>)| {
+        Some((values.iter().map(|value| users[&(*index, value)]).max()?, *index))
+    };
+    keys.iter().map(|keys| keys.iter().filter_map(sharing).min().map(|least| least.1)).collect()
 }
 
 impl Rules {
     /// An error says why the patterns cannot be compiled.
     pub fn new(routes: &[Route]) -> Result<Self, String> {
-        let (mut patterns, mut conditions) = (Vec::new(), Vec::<Conditions>::new());
-        let mut by_client = Networks::<Vec<u32>>::default();
+        let (mut searched, mut others, mut conditions) =
+            (Vec::new(), Vec::new(), Vec::<Conditions>::new());
+        let (mut by_client, mut positions) = (Networks::<Vec<u32>>::default(), HashMap::new());
         let mut by_priority = vec![Vec::<u32>::new(); PRIORITIES.len()];
-        for (route, index) in routes.iter().zip(0..) {
+        for ((route, index), number) in routes.iter().zip(choose_indexes(routes)).zip(0..) {
             let priorities = Priorities::new(&route.facility, &route.severity);
-            let has_patterns = !(route.regex.is_empty() && route.prefix.is_empty());
-            let mut prefixes = route.prefix.to_vec();
-            if !route.regex.is_empty() {
-                patterns.extend(route.regex.iter().map(|regex| (index, trimmed(&regex.syntax))));
-            } else if has_patterns {
-                let anchored =
-                    |it: ByteString| Hir::concat(vec![Hir::look(Look::Start), Hir::literal(&*it)]);
-                patterns.extend(prefixes.drain(..).map(|prefix| (index, anchored(prefix))));
-            } else if !route.client.is_empty() {
-                route.client.iter().for_each(|&network| by_client.entry(network).push(index));
-            } else {
-                for priority in PRIORITIES.filter(|&priority| priorities.contains(priority)) {
-                    let list = &mut by_priority[usize::from(priority)];
-                    if list.last().is_none_or(|&last| conditions[last as usize].continues) {
-                        list.push(index);
+            let (mut prefixes, mut regexes, mut clients) =
+                (&route.prefix[..], &route.regex[..], &route.client[..]);
+            match index {
+                Some(Index::Prefix) => searched.extend(take(&mut prefixes).iter().map(|prefix| {
+                    (number, Hir::concat(vec![Hir::look(Look::Start), Hir::literal(&**prefix)]))
+                })),
+                Some(Index::Regex) => searched
+                    .extend(take(&mut regexes).iter().map(|it| (number, trimmed(&it.syntax)))),
+                Some(Index::Client) => {
+                    take(&mut clients).iter().for_each(|&it| by_client.entry(it).push(number))
+                }
+                None => {
+                    for priority in PRIORITIES.filter(|&priority| priorities.contains(priority)) {
+                        let list = &mut by_priority[usize::from(priority)];
+                        if list.last().is_none_or(|&last| conditions[last as usize].continues) {
+                            list.push(number);
+                        }
                     }
                 }
             }
-            let clients =
-                (has_patterns && !route.client.is_empty()).then(|| Networks::of(&route.client));
+            let regexes = regexes.iter().map(|regex| {
+                *positions.entry(&regex.text).or_insert_with(|| {
+                    others.push(trimmed(&regex.syntax));
+                    others.len() - 1
+                })
+            });
             conditions.push(Conditions {
                 priorities,
-                clients,
-                prefixes,
+                clients: (!clients.is_empty()).then(|| Networks::of(clients)),
+                prefixes: prefixes.to_vec(),
+                regexes: regexes.collect(),
                 continues: route.continues,
             });
         }
-        Ok(Self { conditions, patterns: Patterns::new(&patterns)?, by_client, by_priority })
+        Ok(Self {
+            conditions,
+            patterns: Patterns::new(&searched, &others)?,
+            by_client,
+            by_priority,
+        })
     }
 
     /// A thread can have one at a time.
@@ -88,9 +132,9 @@ pub struct Matcher<'a> {
 }
 
 impl Matcher<'_> {
-    /// Calls `take` with each route that the frame takes, in order. False if there is none.
+    /// Calls `visit` with each route that the frame takes, in order. False if there is none.
     #[inline]
-    pub fn for_each_route(&mut self, payload: &[u8], mut take: impl FnMut(usize)) -> bool {
+    pub fn for_each_route(&mut self, payload: &[u8], mut visit: impl FnMut(usize)) -> bool {
         let (rules, priority) = (self.rules, priority_of(payload));
         self.hits.clear();
         rules.patterns.find(&mut self.search, payload, &mut self.hits);
@@ -101,7 +145,7 @@ impl Matcher<'_> {
         self.hits.sort_unstable();
         let mut last_taken = None;
         for &hit in &self.hits {
-            let Conditions { priorities, clients, prefixes, continues } =
+            let Conditions { priorities, clients, prefixes, regexes, continues } =
                 &rules.conditions[hit.route as usize];
             if last_taken != Some(hit.route)
                 && priorities.contains(priority)
@@ -109,9 +153,13 @@ impl Matcher<'_> {
                     || prefixes.iter().any(|prefix| payload.starts_with(prefix)))
                 && clients.as_ref().is_none_or(|clients| clients.contains(self.client))
                 && rules.patterns.confirm(&mut self.search, payload, hit)
+                && (regexes.is_empty()
+                    || regexes
+                        .iter()
+                        .any(|&it| rules.patterns.is_match(&mut self.search, payload, it)))
             {
                 last_taken = Some(hit.route);
-                take(hit.route as usize);
+                visit(hit.route as usize);
                 if !continues {
                     break;
                 }
@@ -121,9 +169,17 @@ impl Matcher<'_> {
     }
 }
 
+#[cfg(test)]
+impl Matcher<'_> {
+    /// How many routes the indexes found for the last frame.
+    pub fn candidates(&self) -> usize {
+        self.hits.len()
+    }
+}
+
 impl Drop for Matcher<'_> {
     fn drop(&mut self) {
-        buffer_pool::give(std::mem::take(&mut self.hits));
-        buffer_pool::give(std::mem::take(&mut self.of_client));
+        buffer_pool::give(take(&mut self.hits));
+        buffer_pool::give(take(&mut self.of_client));
     }
 }

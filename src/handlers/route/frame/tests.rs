@@ -131,3 +131,24 @@ fn a_route_behind_wider_ones_is_found() {
         assert_eq!(found, Vec::from_iter(is_found.then(|| routes.len() - 1)), "{routes:?}");
     }
 }
+
+#[test]
+fn a_frame_is_compared_with_few_of_many_similar_routes() {
+    for keys in [
+        "regex = 'app=N '",
+        r"regex = '^tN \w+'",
+        r"regex = '^t\d+ .*app=N\b'",
+        "regex = '(?i)ERROR.*APP=N '",
+        "regex = 'error'\nclient = '10.0.0.N'",
+        "regex = 'error'\nprefix = 'tN '",
+        "prefix = 't'\nclient = '10.0.0.N'",
+        "prefix = 't'\nregex = 'app=N '",
+    ] {
+        let route = |n: usize| toml::from_str(&keys.replace('N', &n.to_string())).unwrap();
+        let rules = Rules::new(&Vec::from_iter((0..200).map(route))).unwrap();
+        let (mut matcher, mut found) = (rules.matcher("10.0.0.177".parse().ok()), Vec::new());
+        matcher.for_each_route(b"t177 error in app=177 today", |index| found.push(index));
+        assert_eq!(found, [177], "{keys}");
+        assert!(matcher.candidates() <= 3, "{keys}: {}", matcher.candidates());
+    }
+}

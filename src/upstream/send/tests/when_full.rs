@@ -2,10 +2,10 @@
 
 use super::sender::{OPEN, REFUSING, STALLED, got, open_all, send, start, wait};
 use super::worker::Worker;
-use super::{Lines, counts, options, protocol};
+use super::{Lines, counts, new_pool, options, protocol};
 use crate::stats::Dropped;
-use crate::upstream::send::Source;
 use crate::upstream::send::reconnect::Loss;
+use crate::upstream::send::{Producers, Source};
 
 const BALANCES: [&str; 5] =
     ["round_robin'", "least_connections'", "hash'", "hash'\nunavailable = 'queue'", "all'"];
@@ -88,6 +88,51 @@ fn a_backlog_behind_a_stalled_server_does_not_cost_the_frames_of_the_others() {
     worker.settle();
     (0..3).for_each(|_| send(&mut worker, &format!("{of_a}{of_b}")));
     assert_eq!(got(&worker, "b"), of_b.repeat(3));
+}
+
+#[test]
+fn a_queue_that_drops_leaves_half_of_the_buffer_limit_alone() {
+    for (policy, kept) in [("drop_newest", "1234"), ("drop_oldest", "789")] {
+        for balance in BALANCES {
+            let keys = format!("when_full = '{policy}'\nbalance = '{balance}");
+            let (_, mut worker) = start(&keys, Source::Stream, &[REFUSING]);
+            worker.io.budget = 120;
+            ["1", "2", "3", "4", "5", "6", "7", "8", "9"]
+                .iter()
+                .for_each(|frame| send(&mut worker, frame));
+            assert!(!worker.is_blocked(0), "{keys}");
+            open_all(&mut worker);
+            assert_eq!(got(&worker, "a"), kept, "{keys}");
+        }
+    }
+}
+
+#[test]
+fn a_burst_waits_briefly_for_the_first_connection() {
+    for balance in BALANCES {
+        for (is_slow, expected) in [(false, "12345"), (true, "12")] {
+            let keys = format!("queue = 36\nwhen_full = 'drop_newest'\nbalance = '{balance}");
+            let mut worker = Worker::new(&new_pool(&options("a", &keys)), &protocol("line"));
+            worker.add_client(Source::Stream);
+            send(&mut worker, "12345");
+            (0..if is_slow { 2 } else { 0 }).for_each(|_| wait(&mut worker, 100));
+            assert_eq!(worker.is_blocked(0), !is_slow, "{keys}");
+            open_all(&mut worker);
+            assert_eq!(got(&worker, "a"), expected, "{keys}");
+        }
+    }
+}
+
+#[test]
+fn a_client_that_is_routed_elsewhere_loses_none_of_its_refused_frames() {
+    let (_, mut worker) = start("queue = 18", Source::Stream, &[STALLED]);
+    for frames in [["1", "2", "3"], ["4", "5", "6"], ["7", "8", "9"]] {
+        let (client, mut producers) = (worker.add_routing_client(), Producers::default());
+        worker.route(&mut producers, client, &Lines::new(frames));
+        producers.retain(&mut worker.io, |_| false);
+    }
+    open_all(&mut worker);
+    assert_eq!(got(&worker, "a"), "123456789");
 }
 
 #[test]
