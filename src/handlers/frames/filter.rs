@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::edit::{Client, FrameEdit, Loss, Outcome, Output, Step};
 use super::scratch::Scratch;
 use crate::document::Report;
 use crate::engine::{Context, Frames, Inbound, Initializer, Message};
@@ -18,7 +19,8 @@ pub const KIND: Kind = Kind::with_reader::<Filter>(
     "filter",
     r#"["line", { type = "filter", drop = '^DEBUG\b' }, "echo"]"#,
     |node, reader| reader.validated(node, Filter::validate),
-);
+)
+.edits_frames();
 
 /// Drops some of the client's frames, by a regular expression.
 ///
@@ -56,6 +58,20 @@ impl Spec for Filter {
         Arc::new(move |pipeline| {
             pipeline.add(KIND.name, self.clone());
         })
+    }
+
+    fn frame_edit(self: Arc<Self>) -> Option<Arc<dyn FrameEdit>> {
+        Some(self)
+    }
+}
+
+impl FrameEdit for Filter {
+    fn edit(&self, payload: &[u8], _: &mut Client<'_>, _: &mut Output<'_>) -> Outcome {
+        if self.passes(payload) { Ok(Step::Kept) } else { Err(Loss::Filtered) }
+    }
+
+    fn growth(&self) -> usize {
+        0
     }
 }
 

@@ -13,6 +13,7 @@ mod persistent;
 mod pipe;
 mod queues;
 mod reload;
+mod rewriting;
 mod route_changes;
 mod routes;
 mod senders;
