@@ -10,7 +10,8 @@ pub(super) mod memory;
 pub use batch::EditedBatch;
 pub use chain::{EditChain, EditScratch, Edited};
 pub use client::{Client, ClientText, LONGEST_IP};
-pub(super) use handler::{KeepsGoing, prepare};
+pub use handler::KeepsGoing;
+pub(super) use handler::prepare;
 
 /// Changes or drops one payload. It is shared by all clients and threads.
 pub trait FrameEdit: Send + Sync {
