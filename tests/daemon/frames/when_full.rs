@@ -138,13 +138,24 @@ fn a_udp_client_cannot_pause_so_only_the_full_destination_misses_frames() {
 #[test]
 fn drop_newest_keeps_the_first_frames() {
     for mut outage in Outage::both_ways("drop_newest") {
-        (0..2).for_each(|_| outage.send(5 * CAPACITY));
-        let mut kept = outage.recover("queue_full");
+        outage.send(10 * CAPACITY);
+        let kept = outage.recover("queue_full");
         assert_a_queues_worth(&kept);
-        // A worker with nothing queued accepts one frame, however full the queue is.
-        kept.retain(|&number| number != 5 * CAPACITY);
         assert_range(&kept, 0..kept.len());
     }
+}
+
+/// The first worker's frames move to the second queue when its connect fails. That leaves the
+/// server's own queue to a later worker, but only once.
+#[test]
+fn drop_newest_keeps_no_more_for_having_more_workers() {
+    let mut outage = Outage::start("drop_newest", |config| {
+        config.replace("worker_threads = 2", "worker_threads = 4")
+    });
+    (0..8).for_each(|_| outage.send(3 * CAPACITY));
+    let kept = outage.recover("queue_full");
+    assert_a_queues_worth(&kept);
+    assert_range(&kept[..CAPACITY], 0..CAPACITY);
 }
 
 #[test]
