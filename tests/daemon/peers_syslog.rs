@@ -166,5 +166,5 @@ fn rsyslogd_reads_the_host_that_syslog_host_adds() {
             expected.push(parsed.replace("HOST", host).replace("ADDRESS", address));
         }
     }
-    rsyslog.expect("imtcp ", expected);
+    rsyslog.expect("1 ", expected);
 }
