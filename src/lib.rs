@@ -3,6 +3,7 @@
 //! This library exists for the project's tests and benchmarks. It is internal and changes without
 //! notice: the promised interface is the daemon's commands, config and metrics.
 
+mod byte_search;
 pub mod cli;
 pub mod config;
 pub mod daemon;

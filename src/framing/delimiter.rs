@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::codec::{Codec, codec};
-use super::masks::find;
 use super::options::{FramerOptions, OnCorrupt, framer_options};
 use super::rules::Rules;
 use super::scan::{EDGE, Extent, Framing, Nesting, Scan, Seen, append};
 use super::shape::Shape;
+use crate::byte_search::find;
 use crate::engine::EncodeError;
 use crate::values::{ByteString, List};
 

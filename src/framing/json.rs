@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::codec::{Codec, codec};
 use super::compact::{compact, is_white_space};
-use super::masks::{BLOCK, mask};
 use super::options::{FramerOptions, OnCorrupt, framer_options};
 use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
 use super::shape::Shape;
+use crate::byte_search::{BLOCK, mask};
 use crate::engine::EncodeError;
 
 const NOT_ONE_VALUE: EncodeError =

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::codec::{Codec, codec};
-use super::masks::{CHUNK, HAS_VECTORS, find, positions};
 use super::newline::{ENDS_IN_CR, HOLDS_LINE_FEED, OnNewline, has_ambiguous_cr};
 use super::options::{FramerOptions, framer_options};
 use super::rules::Rules;
 use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
 use super::shape::Shape;
+use crate::byte_search::{CHUNK, HAS_VECTORS, find, positions};
 use crate::engine::{EncodeError, Span};
 use crate::values::choice;
 

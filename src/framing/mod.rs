@@ -12,7 +12,6 @@ mod json;
 mod length_encoding;
 mod length_field;
 mod line;
-mod masks;
 mod mllp;
 mod newline;
 mod options;

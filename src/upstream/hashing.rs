@@ -10,12 +10,15 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::carbon_ring::{fnv1a_64, fnv1a_position, md5_position};
 use super::key::Key;
+use super::md5_lanes::md5_positions;
 use super::options::{Ring, UpstreamOptions};
+use crate::byte_search::{find, find_either};
+use crate::engine::{Frames, Span};
 
 pub type Slot = u16;
 pub const SLOTS: usize = 1 << Slot::BITS;
 
-#[inline]
+#[inline(always)]
 fn slot_of(key: &[u8]) -> Slot {
     (xxh3_64(key) >> (u64::BITS - Slot::BITS)) as Slot
 }
@@ -47,12 +50,44 @@ impl Ring {
 impl UpstreamOptions {
     #[inline(always)]
     pub(super) fn hash_of(&self, payload: &[u8], client: Slot) -> KeyHash {
+        match self.key {
+            Key::ClientIp => client.into(),
+            _ => self.ring.hash(self.key_in(payload)),
+        }
+    }
+
+    /// Appends the hash of each frame, for a key that lies in the payload.
+    pub(super) fn hash_each(&self, frames: Frames<'_>, hashes: &mut Vec<KeyHash>) {
+        let payload = |span: &Span| &frames.data[span.payload()];
+        let mut rest = frames.spans;
+        match (self.ring, &self.key) {
+            // The usual key has a loop of its own, which makes no choice for each frame.
+            (Ring::Rendezvous, Key::Until(until)) if let [byte] = **until => {
+                let keys =
+                    rest.iter().map(payload).map(|it| find(byte, it).map_or(it, |end| &it[..end]));
+                return hashes.extend(keys.map(slot_of).map(KeyHash::from));
+            }
+            (Ring::CarbonCh, _) => {
+                let groups;
+                (groups, rest) = rest.as_chunks();
+                for group in groups {
+                    let keys = group.each_ref().map(|span| self.key_in(payload(span)));
+                    hashes.extend(md5_positions(&keys).map(KeyHash::from));
+                }
+            }
+            _ => {}
+        }
+        hashes.extend(rest.iter().map(|span| self.ring.hash(self.key_in(payload(span)))));
+    }
+
+    #[inline(always)]
+    fn key_in<'a>(&self, payload: &'a [u8]) -> &'a [u8] {
         let key = match &self.key {
-            Key::ClientIp => return client.into(),
+            Key::ClientIp => None,
             Key::Until(until) => match **until {
                 // carbon-c-relay leaves out a metric's tags.
-                [b' '] if self.ring.is_graphite() => memchr::memchr2(b' ', b';', payload),
-                [byte] => memchr::memchr(byte, payload),
+                [b' '] if self.ring.is_graphite() => find_either(b' ', b';', payload),
+                [byte] => find(byte, payload),
                 _ => memchr::memmem::find(payload, until),
             }
             .map(|end| &payload[..end]),
@@ -63,7 +98,7 @@ impl UpstreamOptions {
                 .and_then(|groups| groups.get(1))
                 .map(|group| group.as_bytes()),
         };
-        self.ring.hash(key.unwrap_or(payload))
+        key.unwrap_or(payload)
     }
 }
 

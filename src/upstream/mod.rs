@@ -10,6 +10,7 @@ mod gauge;
 mod hashing;
 mod health;
 mod key;
+mod md5_lanes;
 pub mod monitor;
 mod network;
 mod options;

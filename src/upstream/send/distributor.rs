@@ -9,6 +9,7 @@ use super::io::Io;
 use super::link::Link;
 use super::link_set::LinkSet;
 use super::overflow::{self, Action, WhenFull};
+use super::shards::Shards;
 use crate::engine::{Frames, Span, buffer_pool};
 use crate::upstream::balancer::{Balancer, Cursor, Readiness, Strategy};
 use crate::upstream::frame_encoder::FrameEncoder;
@@ -77,9 +78,7 @@ impl Distributor {
         let mut taken = match self.options.balance {
             Balance::RoundRobin if passes => self.rotate(links, frames),
             Balance::RoundRobin => self.rotate_encoding(links, frames),
-            Balance::Hash if passes && !by_client && self.options.replicas == 1 => {
-                self.shard(links, frames)
-            }
+            Balance::Hash if passes && !by_client => self.shard(links, frames, tally),
             _ => 0,
         };
         let rules = FullLinks::new(io, when_full, self.options.when_full, serves);
@@ -98,6 +97,7 @@ impl Distributor {
                     Balance::All => self.give_to_owners(links, (data, span), None, &rules, tally),
                     Balance::Hash => {
                         let hash = self.options.hash_of(&data[span.payload()], origin(taken));
+                        self.owners.clear();
                         self.balancer.replicas(&mut self.cursor, hash, &mut self.owners);
                         let origin = by_client.then(|| origin(taken));
                         self.give_to_owners(links, (data, span), origin, &rules, tally)
@@ -240,37 +240,36 @@ impl Distributor {
         true
     }
 
-    /// Hashing to one server by payload, up to the first frame that has no room.
-    fn shard(&mut self, links: &mut [Link], frames: Frames<'_>) -> usize {
-        // Hashes, and then owners, are found for a few frames at a time, so that their latencies overlap.
-        const CHUNK: usize = 64;
-        let (mut hashes, mut taken) = ([0; CHUNK], 0);
-        for spans in frames.spans.chunks(CHUNK) {
-            for (hash, span) in hashes.iter_mut().zip(spans) {
-                *hash = self.options.hash_of(&frames.data[span.payload()], Slot::default());
-            }
-            for (&hash, span) in hashes.iter().zip(spans) {
-                let Some(at) = self.balancer.owner(&mut self.cursor, hash) else { return taken };
-                if !links[at].has_room(span.wire().len() + FRAME_OVERHEAD) {
-                    return taken;
-                }
-                links[at].queue().tail().push(frames.data, span);
-                taken += 1;
-            }
+    fn fits_every_queue(&self, links: &[Link], frames: Frames<'_>) -> bool {
+        let (Some(first), Some(last)) = (frames.spans.first(), frames.spans.last()) else {
+            return false;
+        };
+        let size = last.wire().end - first.wire().start + frames.len() * FRAME_OVERHEAD;
+        self.balancer.indexes().all(|at| links[at].room() >= size)
+    }
+
+    /// Hashing by payload with no check for each frame, if every queue could take the whole batch.
+    fn shard(&mut self, links: &mut [Link], frames: Frames<'_>, tally: &mut Tally) -> usize {
+        if self.balancer.is_empty() || !self.fits_every_queue(links, frames) {
+            return 0;
         }
-        taken
+        let mut shards: Shards = buffer_pool::take();
+        let copies = shards.sort(frames, &self.options, &self.balancer, &mut self.cursor);
+        for (at, spans) in shards.iter().filter(|(_, spans)| !spans.is_empty()) {
+            links[at].queue().tail().extend(frames.data, spans.iter());
+        }
+        buffer_pool::give(shards);
+        // Each copy counts as received. The caller counts the first.
+        tally.add_received(frames.len() * copies.saturating_sub(1));
+        frames.len()
     }
 
     /// Round robin with no check for each frame, if every queue could take the whole batch.
     fn rotate(&mut self, links: &mut [Link], frames: Frames<'_>) -> usize {
-        let (Some(first), Some(last)) = (frames.spans.first(), frames.spans.last()) else {
-            return 0;
-        };
-        let size = last.wire().end - first.wire().start + frames.len() * FRAME_OVERHEAD;
-        let Self { balancer, cursor, .. } = self;
-        if balancer.indexes().any(|at| links[at].room() < size) {
+        if !self.fits_every_queue(links, frames) {
             return 0;
         }
+        let Self { balancer, cursor, .. } = self;
         let interval = balancer.indexes().len();
         if let Some(turns) = balancer.take_equal_turns(cursor, frames.len()) {
             for (at, first) in turns {

@@ -30,6 +30,7 @@ mod producers;
 mod reconnect;
 mod registry;
 mod sender;
+mod shards;
 #[cfg(test)]
 mod tests;
 mod unassigned;

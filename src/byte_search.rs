@@ -52,14 +52,29 @@ pub fn positions<'a>(needle: u8, chunk: &[u8], found: &'a mut [u16; CHUNK]) -> &
 /// `memchr`, but without the cost of a call for the first blocks, in which most frames end.
 #[inline(always)]
 pub fn find(needle: u8, bytes: &[u8]) -> Option<usize> {
+    find_inline([needle], bytes, |rest| memchr::memchr(needle, rest))
+}
+
+/// The same for `memchr2`.
+#[inline(always)]
+pub fn find_either(one: u8, other: u8, bytes: &[u8]) -> Option<usize> {
+    find_inline([one, other], bytes, |rest| memchr::memchr2(one, other, rest))
+}
+
+#[inline(always)]
+fn find_inline<const N: usize>(
+    needles: [u8; N],
+    bytes: &[u8],
+    find_in_rest: impl Fn(&[u8]) -> Option<usize>,
+) -> Option<usize> {
     const INLINE_BLOCKS: usize = if HAS_VECTORS { 3 } else { 0 };
 
     let Some(last_block) = bytes.len().checked_sub(BLOCK) else {
-        return memchr::memchr(needle, bytes);
+        return find_in_rest(bytes);
     };
     for block in 0..INLINE_BLOCKS {
         let start = last_block.min(block * BLOCK);
-        let found = mask(bytes[start..].first_chunk()?, [needle]);
+        let found = mask(bytes[start..].first_chunk()?, needles);
         if found != 0 {
             return Some(start + found.trailing_zeros() as usize);
         }
@@ -68,5 +83,23 @@ pub fn find(needle: u8, bytes: &[u8]) -> Option<usize> {
         }
     }
     let searched = INLINE_BLOCKS * BLOCK;
-    Some(searched + memchr::memchr(needle, &bytes[searched..])?)
+    Some(searched + find_in_rest(&bytes[searched..])?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_needle_is_found_at_every_position_of_every_length() {
+        for length in 0..5 * BLOCK {
+            let mut bytes = vec![b'a'; length];
+            assert_eq!((find(b';', &bytes), find_either(b' ', b';', &bytes)), (None, None));
+            for at in (0..length).rev() {
+                bytes[at] = b" ;"[at % 2];
+                assert_eq!(find(bytes[at], &bytes), Some(at));
+                assert_eq!(find_either(b' ', b';', &bytes), Some(at));
+            }
+        }
+    }
 }
