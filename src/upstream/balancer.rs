@@ -106,43 +106,28 @@ impl Balancer {
 
     /// The server of a key, for a caller that makes no replicas.
     #[inline(always)]
-    fn owner(&self, cursor: &mut Cursor, hash: KeyHash) -> Option<usize> {
+    pub fn owner(&self, cursor: &mut Cursor, hash: KeyHash) -> Option<usize> {
         match cursor.owners.get(hash as usize) {
             Some(&cached) if cached > 0 => Some(usize::from(cached) - 1),
             _ => self.find_owner(cursor, hash),
         }
     }
 
-    /// Appends the servers of each key to `servers`, and says how many each key has.
-    pub fn replicas_of_each(
-        &self,
-        cursor: &mut Cursor,
-        hashes: &[KeyHash],
-        servers: &mut Vec<usize>,
-    ) -> usize {
-        match self.strategy.further_replicas {
-            0 => servers.extend(hashes.iter().filter_map(|&hash| self.owner(cursor, hash))),
-            _ => hashes.iter().for_each(|&hash| self.replicas(cursor, hash, servers)),
-        }
-        self.candidates.len().min(1 + self.strategy.further_replicas)
-    }
-
-    /// Appends the servers of a key to `servers`, its owner first.
+    /// Puts the servers of a key into `servers`, its owner first.
     #[inline]
     pub fn replicas(&self, cursor: &mut Cursor, hash: KeyHash, servers: &mut Vec<usize>) {
         let stride = 1 + self.strategy.further_replicas;
         let count = stride.min(self.candidates.len());
         let cached = cursor.owners.chunks_exact_mut(stride).nth(hash as usize);
         let cached = cached.map_or(&mut [][..], |cached| &mut cached[..count]);
+        servers.clear();
         if !cached.is_empty() && !cached.contains(&0) {
             return servers.extend(cached.iter().map(|&entry| usize::from(entry) - 1));
         }
-        let start = servers.len();
-        while servers.len() < start + count {
-            servers.extend(self.first_for(hash, |index| !servers[start..].contains(&index)));
+        while servers.len() < count {
+            servers.extend(self.first_for(hash, |index| !servers.contains(&index)));
         }
-        let found = cached.iter_mut().zip(&servers[start..]);
-        found.for_each(|(entry, &server)| *entry = cache_entry(server));
+        cached.iter_mut().zip(servers).for_each(|(entry, server)| *entry = cache_entry(*server));
     }
 
     /// The server whose turn it is.

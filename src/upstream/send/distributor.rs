@@ -97,7 +97,6 @@ impl Distributor {
                     Balance::All => self.give_to_owners(links, (data, span), None, &rules, tally),
                     Balance::Hash => {
                         let hash = self.options.hash_of(&data[span.payload()], origin(taken));
-                        self.owners.clear();
                         self.balancer.replicas(&mut self.cursor, hash, &mut self.owners);
                         let origin = by_client.then(|| origin(taken));
                         self.give_to_owners(links, (data, span), origin, &rules, tally)

@@ -10,11 +10,10 @@ use crate::upstream::options::UpstreamOptions;
 #[derive(Default)]
 pub struct Shards {
     hashes: Vec<KeyHash>,
-    /// The servers of each frame in turn, equally many for all.
-    owners: Vec<usize>,
-    /// Where the frames of each server end in `spans`.
-    ends: Vec<usize>,
-    spans: Vec<Span>,
+    /// The servers of the frame at hand.
+    replicas: Vec<usize>,
+    /// The frames of each server, by its index.
+    spans: Vec<Vec<Span>>,
 }
 
 impl Shards {
@@ -26,48 +25,41 @@ impl Shards {
         balancer: &Balancer,
         cursor: &mut Cursor,
     ) -> usize {
-        let (Some(last_server), Some(first)) = (balancer.indexes().last(), frames.spans.first())
-        else {
-            return 0;
-        };
+        let Some(last_server) = balancer.indexes().last() else { return 0 };
+        self.spans.resize_with(self.spans.len().max(last_server + 1), Vec::new);
         options.hash_each(frames, &mut self.hashes);
-        let copies = balancer.replicas_of_each(cursor, &self.hashes, &mut self.owners);
-
-        // A counting sort, which keeps each server's frames in order.
-        self.ends.resize(last_server + 1, 0);
-        self.owners.iter().for_each(|&server| self.ends[server] += 1);
-        let mut start = 0;
-        for count in &mut self.ends {
-            start += std::mem::replace(count, start);
-        }
-        self.spans.resize(self.owners.len(), *first);
-        for (servers, span) in self.owners.chunks_exact(copies).zip(frames.spans) {
-            for &server in servers {
-                self.spans[self.ends[server]] = *span;
-                self.ends[server] += 1;
+        let (spans, hashed) = (&mut self.spans[..], self.hashes.iter().zip(frames.spans));
+        if options.replicas == 1 {
+            for (&hash, span) in hashed {
+                if let Some(server) = balancer.owner(cursor, hash) {
+                    spans[server].push(*span);
+                }
             }
+            return 1;
         }
-        copies
+        for (&hash, span) in hashed {
+            balancer.replicas(cursor, hash, &mut self.replicas);
+            self.replicas.iter().for_each(|&server| spans[server].push(*span));
+        }
+        self.replicas.len()
     }
 
     /// Each server's index, with its frames.
     pub fn iter(&self) -> impl Iterator<Item = (usize, &[Span])> {
-        let starts = std::iter::once(&0).chain(&self.ends);
-        starts.zip(&self.ends).map(|(&start, &end)| &self.spans[start..end]).enumerate()
+        self.spans.iter().map(Vec::as_slice).enumerate()
     }
 }
 
 impl Reusable for Shards {
     fn reset(&mut self) {
         self.hashes.clear();
-        self.owners.clear();
-        self.ends.clear();
-        self.spans.clear();
+        self.replicas.clear();
+        self.spans.iter_mut().for_each(Vec::clear);
     }
 
     fn footprint(&self) -> usize {
-        let Self { hashes, owners, ends, spans } = self;
-        hashes.footprint() + owners.footprint() + ends.footprint() + spans.footprint()
+        let lists = self.spans.iter().map(Reusable::footprint).sum::<usize>();
+        self.hashes.footprint() + self.replicas.footprint() + self.spans.footprint() + lists
     }
 }
 
@@ -95,7 +87,6 @@ mod tests {
                 let balancer = Balancer::new(list.strategy(false), candidates);
                 let (mut expected, mut servers) = ([const { Vec::new() }; 4], Vec::new());
                 for span in &spans {
-                    servers.clear();
                     let hash = options.hash_of(&data[span.payload()], 0);
                     balancer.replicas(&mut balancer.cursor_at(0), hash, &mut servers);
                     servers.iter().for_each(|&server| expected[server].push(*span));
