@@ -75,7 +75,9 @@ impl Drop for Document<'_> {
 /// Adds a hint to the parser's message for some common mistakes.
 fn explain(error: &toml::de::Error, text: &str) -> (Span, String) {
     let (span, message) = (error.span().unwrap_or_default(), error.message());
-    let found = text.get(span.clone()).unwrap_or_default();
+    // An empty span points at the character after it.
+    let end = span.end.max(text.ceil_char_boundary(span.start + 1));
+    let found = text.get(span.start..end).unwrap_or_default();
     let message = if found.contains(['\u{a0}', '“', '”', '‘', '’']) {
         format!("{message}; this holds a no-break space or a curly quote, so type it again")
     } else if message.starts_with("invalid float") {

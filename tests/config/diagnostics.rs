@@ -57,6 +57,7 @@ fn syntax_errors() {
     assert_errors("bind = 127.0§.0.1:80\n", "an address goes in quotes");
     assert_errors("keep = \"\\§d\"\n", "single quotes");
     assert_errors("a =§\u{a0}4\n", "no-break space");
+    assert_errors("a =§\u{a0}\"line\"\n", "no-break space");
     assert_errors("a = §“line”\n", "curly quote");
     assert_errors("[log]\n[§log]\n", "duplicate key");
     assert_errors("a = { b = 1\n§[c]\nd = 1\ne = 2\n", "inline table");
