@@ -64,12 +64,12 @@ impl Acceptor {
             Bound::Local(port) => needed.saturating_sub(port.reserves()),
             _ => needed,
         };
-        let reserved = ReservedFd::take(missing, self.socket())?;
+        let mut reserved = ReservedFd::take(missing, self.socket())?;
         let mut client = if let Bound::Local(port) = &self.bound {
             port.accept()?
         } else {
             let (socket, peer) = self.socket().accept4(ACCEPT_FLAGS)?;
-            ReservedFd::note_accepted(&socket, self.descriptor_limit);
+            reserved.note_accepted(&socket, needed, self.descriptor_limit);
             self.client(socket, &peer)
         };
         if let Connection::Unix(socket, _) = &client.0 {

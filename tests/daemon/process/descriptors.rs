@@ -1,6 +1,12 @@
 //! Configs that need more descriptors than two for each client.
 
 use std::collections::VecDeque;
+use std::fs;
+use std::process::Command;
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
 
 use super::{ECHO, per_frame};
 use crate::support::*;
@@ -77,4 +83,44 @@ fn clients_that_are_forwarded_through_local_wait_their_turn() {
         }
         daemon.wait_for_closed("front", "client_closed", 300);
     }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn later_clients_leave_descriptors_for_those_that_a_slow_worker_has_yet_to_start() {
+    // A client takes four, so under one of these limits the burst would leave enough by chance.
+    (256..260).for_each(serve_a_burst_with_slow_workers);
+}
+
+fn serve_a_burst_with_slow_workers(limit: u64) {
+    let server = Server::start(echo);
+    let config = format!(
+        "[listener.inner]\nbind = 'local:a'\npipeline = {{ type = 'forward', to = '{}' }}
+        [listener.front]\nbind = '127.0.0.1:0'\nmax_connections = 1000
+        pipeline = {{ type = 'forward', to = 'local:a' }}\n[runtime]\nworker_threads = 2",
+        server.address()
+    );
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap();
+    let cpu = (0..CpuSet::count()).find(|&cpu| allowed.is_set(cpu).unwrap()).unwrap();
+    let daemon = Launch::new(&config)
+        .descriptor_limit(limit, limit)
+        .prefix(&["taskset", "-c", &cpu.to_string()])
+        .start();
+    let schedule_workers = |policy| {
+        for task in fs::read_dir(daemon.proc("task")).unwrap().map(Result::unwrap) {
+            let name = fs::read_to_string(task.path().join("comm")).unwrap_or_default();
+            let mut chrt = Command::new("chrt");
+            chrt.args([policy, "-p", "0"]).arg(task.file_name());
+            assert!(!name.starts_with("worker") || chrt.status().unwrap().success());
+        }
+    };
+    // On one CPU, the boss then accepts a whole burst before any worker runs.
+    schedule_workers("--idle");
+    let address = daemon.address("front");
+    daemon.signal(Signal::SIGSTOP);
+    let clients: Vec<_> = (0..300).map(|_| connect(&address)).collect();
+    daemon.signal(Signal::SIGCONT);
+    daemon.wait_for_log(&["cannot accept"]);
+    schedule_workers("--other");
+    clients.into_iter().for_each(|client| client.round_trip("hello"));
 }
