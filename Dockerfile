@@ -9,16 +9,21 @@ COPY . .
 # `multi on`, a name in /etc/hosts gives only its first address.
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
- && mkdir -p /image/usr/bin /image/etc/pipewright \
+ && mkdir -p /image/usr/bin /image/etc/pipewright /image/var/lib /state \
  && cp "target/$target/release/pipewright" /image/usr/bin/ \
  && cp config/docker.toml /image/etc/pipewright/pipewright.toml \
  && echo 'hosts: files dns' >/image/etc/nsswitch.conf \
  && echo 'multi on' >/image/etc/host.conf \
  && chmod -R u=rwX,go=rX /image \
+ && mkdir -m 700 /state/pipewright \
  && rm -r target
 
 FROM scratch
 COPY --from=build /image /
+# A new volume takes the owner and the mode of the directory that it covers.
+COPY --from=build --chown=65532:65532 /state /var/lib
+VOLUME /var/lib/pipewright
+ENV STATE_DIRECTORY=/var/lib/pipewright
 USER 65532:65532
 # The daemon serves control.sock here whatever the config, so the health check works with any.
 # /dev/shm stays writable under --read-only.

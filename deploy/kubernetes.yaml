@@ -17,17 +17,25 @@ data:
     servers = [{ address = "collectors:6514", expand = true }]
 ---
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   name: pipewright
 spec:
   replicas: 3
+  serviceName: pipewright-pods
+  # Replicas share nothing, so none need wait for another to start.
+  podManagementPolicy: Parallel
   selector:
     matchLabels: { app: pipewright }
   template:
     metadata:
       labels: { app: pipewright }
     spec:
+      securityContext:
+        # Lets the image's user write to the volume.
+        fsGroup: 65532
+        # By default, every mount would open a spool's files to the group.
+        fsGroupChangePolicy: OnRootMismatch
       containers:
         - name: pipewright
           image: pipewright:0.1.0
@@ -60,9 +68,29 @@ spec:
           volumeMounts:
             # No subPath, which would never see a change.
             - { name: config, mountPath: /etc/pipewright, readOnly: true }
+            - { name: state, mountPath: /var/lib/pipewright }
       volumes:
         - name: config
           configMap: { name: pipewright }
+  volumeClaimTemplates:
+    - metadata:
+        name: state
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          # Above the `size` of all spools together, since the file system takes its share.
+          requests: { storage: 10Gi }
+---
+# Gives each replica a name, such as pipewright-0.pipewright-pods.
+apiVersion: v1
+kind: Service
+metadata:
+  name: pipewright-pods
+spec:
+  clusterIP: None
+  selector: { app: pipewright }
+  ports:
+    - { name: metrics, port: 9100, targetPort: metrics }
 ---
 apiVersion: v1
 kind: Service

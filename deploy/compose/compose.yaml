@@ -12,6 +12,11 @@ services:
     volumes:
       # The directory and not the file, or an editor's save by renaming would go unseen.
       - ./config:/etc/pipewright:ro
+      # For spools, if you add any. Without a name, the volume would not be used again after `down`.
+      - state:/var/lib/pipewright
 
   redis:
     image: redis:7
+
+volumes:
+  state:
