@@ -58,6 +58,10 @@ counters! {
     /// Handed to a destination frame by frame.
     FramesReceived = "frames_received",
     FramesWritten = "frames_written",
+    /// Those of the received that were found in a spool.
+    FramesRecovered = "frames_recovered",
+    /// Parts of spool files that could not be read.
+    DamagedBytes = "damaged_bytes",
     DiscardedReplyBytes = "discarded_reply_bytes",
     MirrorsEnded = "mirrors_ended",
 }

@@ -119,6 +119,9 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
         (options.unavailable == Unavailable::Queue).then(|| "queues for a down server".into()),
         (options.when_full != QueuePolicy::Pause)
             .then(|| format!("{} when full", options.when_full)),
+        options.spool.as_ref().and_then(|spool| {
+            Some(format!("spools up to {} in {}", spool.size, spool.dir.as_ref()?.display()))
+        }),
         (options.on_down == OnDown::Close).then(|| "closes a down server's connections".into()),
         (options.failback == Failback::Manual).then(|| "manual failback".into()),
         options.send_proxy.map(|version| format!("PROXY {version}")),

@@ -11,6 +11,7 @@ mod pipe;
 mod reload;
 mod remote;
 mod run;
+mod spool;
 mod status;
 mod table;
 mod tap;
@@ -63,6 +64,9 @@ enum Command {
     Reload(remote::Remote),
     /// Exit 0 if a running daemon is healthy, and 1 if not
     Health(remote::Remote),
+    /// List, print or remove the frames that a stopped daemon has spooled
+    #[command(subcommand)]
+    Spool(spool::Command),
     /// Print the JSON Schema of the config, for editors
     Schema,
     /// Print a completion script for a shell
@@ -89,6 +93,7 @@ pub fn main() -> ExitCode {
         Command::Tap(args) => tap::run(args, &source),
         Command::Reload(remote) => reload::run(&remote, &source),
         Command::Health(remote) => health::run(&remote, &source),
+        Command::Spool(command) => spool::run(command),
         Command::Schema => generate::schema(),
         Command::Completions { shell } => generate::completions(Cli::command(), shell),
         Command::Man => generate::man_page(Cli::command()),

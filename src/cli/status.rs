@@ -79,6 +79,7 @@ impl Readings<'_> {
         self.listeners().write_section(out, colour)?;
         self.routes().write_section(out, colour)?;
         self.upstreams().write_section(out, colour)?;
+        self.spools().write_section(out, colour)?;
         self.servers().write_section(out, colour)?;
         self.losses().write_section(out, colour)
     }
@@ -177,6 +178,28 @@ impl Readings<'_> {
         Table::new(columns, rows)
     }
 
+    fn spools(&self) -> Table<6> {
+        #[rustfmt::skip]
+        let columns = [
+            Left("UPSTREAM"), Right("SPOOLED"), Right("ON DISK"), Right("LIMIT"), Right("OLDEST"), Left("FOLDER"),
+        ];
+        let rows = self.now.upstreams.iter().filter_map(|upstream| {
+            let spool = upstream.spool.as_ref()?;
+            Some([
+                (&upstream.name).into(),
+                count(spool.frames).into(),
+                match spool.full {
+                    true => Cell::styled(format!("{} (full)", bytes(spool.bytes)), BAD),
+                    false => bytes(spool.bytes).into(),
+                },
+                bytes(spool.size).into(),
+                if spool.frames > 0 { age(spool.oldest_age_seconds).into() } else { "-".into() },
+                (&spool.dir).into(),
+            ])
+        });
+        Table::new(columns, rows)
+    }
+
     fn servers(&self) -> Table<11> {
         #[rustfmt::skip]
         let columns = [
@@ -243,6 +266,12 @@ impl Readings<'_> {
                 add(&place, "frames dropped", reason, total);
             }
             add(&place, "mirror copies ended", "-", upstream.mirror_copies_ended);
+            add(
+                &place,
+                "spooled bytes damaged",
+                "-",
+                upstream.spool.as_ref().map_or(0, |it| it.bytes_damaged),
+            );
         }
         Table::new([Left("WHERE"), Left("LOSS"), Left("REASON"), Right("COUNT")], rows)
     }

@@ -9,7 +9,7 @@ use super::binds::Binds;
 use super::plan::{ListenerPlan, Plan, UpstreamPlan};
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use super::table::{Table, named_tables};
-use super::{cycles, framer_use, listener, upstream};
+use super::{cycles, framer_use, listener, spools, upstream};
 use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
 use crate::upstream::QueuePolicy;
@@ -60,8 +60,8 @@ fn format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::
 
 /// The plan is valid only if `report` has no errors afterwards.
 pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
-    let File { runtime, log, admin, .. } = report.read(root)?;
-    let upstreams: Vec<_> = named_tables(root, "upstream", report)
+    let File { mut runtime, log, admin, .. } = report.read(root)?;
+    let mut upstreams: Vec<_> = named_tables(root, "upstream", report)
         .into_iter()
         .filter_map(|(name, node)| upstream::read(name, node, report))
         .collect();
@@ -77,6 +77,8 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
             "there is no listener; add a `[listener.NAME]` with `bind` and `pipeline`",
         );
     }
+
+    spools::locate(&mut runtime, &mut upstreams, root, report);
 
     let destinations = destinations(&upstreams, report);
     for upstream in &upstreams {
@@ -146,7 +148,7 @@ fn warn_of_unused(
             let message = "`queue` has no effect without `per = \"frame\"` or a `mirror`";
             report.warn(queue.key_span(), message);
         }
-        for key in ["resend", "when_full"].into_iter().filter(|_| !usage.has_senders) {
+        for key in ["resend", "spool", "when_full"].into_iter().filter(|_| !usage.has_senders) {
             let message = format!("`{key}` has no effect without `per = \"frame\"`");
             node.get(key).into_iter().for_each(|set| report.warn(set.key_span(), &message));
         }
@@ -167,7 +169,10 @@ fn warn_of_large_frames(listeners: &[Table<ListenerPlan>], limit: Size, report: 
 
 fn warn_of_large_queues(upstreams: &[Table<UpstreamPlan>], limit: Size, report: &mut Report) {
     for Table { plan: UpstreamPlan { options, .. }, node } in upstreams {
-        if options.when_full != QueuePolicy::Pause && options.queue.0 > limit.0 / 2 {
+        if options.when_full != QueuePolicy::Pause
+            && options.spool.is_none()
+            && options.queue.0 > limit.0 / 2
+        {
             let message = format!(
                 "`{}` starts to drop at half of `buffer_limit`, which is {limit}, before this `queue` is full",
                 options.when_full

@@ -11,6 +11,7 @@ mod ring;
 mod schema;
 mod settings;
 mod source;
+mod spools;
 mod table;
 mod upstream;
 
@@ -19,3 +20,4 @@ pub use plan::{ListenerPlan, Plan, UpstreamPlan};
 pub use schema::schema;
 pub use settings::{AdminOptions, LogFormat, LogOptions, RuntimeOptions};
 pub use source::{ConfigError, Source};
+pub use spools::state_directory;

@@ -10,13 +10,13 @@ use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::values::{
-    Address, Endpoint, KIB, MIB, Size, Timeout, UnixAddress, choice, expand_variables, parse_text,
-    size_within, unknown_name, within,
+    Address, Endpoint, KIB, MIB, Size, Timeout, UnixAddress, choice, expand_variables, folder_path,
+    parse_text, size_within, unknown_name, within,
 };
 
 const MAX_THREADS: u32 = 1024;
 
-/// Threads and memory.
+/// Threads, memory and disk.
 #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct RuntimeOptions {
@@ -35,6 +35,9 @@ pub struct RuntimeOptions {
     /// The limit on payload held in memory, across all connections and queues.
     #[serde(deserialize_with = "size_within::<KIB, { usize::MAX / 4 + 1 }, _, _>")]
     pub buffer_limit: Size,
+    /// Holds a folder for each spool that has no `dir`. If unset, it is `$STATE_DIRECTORY`.
+    #[serde(deserialize_with = "folder_path")]
+    pub state_dir: Option<PathBuf>,
 }
 
 impl Default for RuntimeOptions {
@@ -45,6 +48,7 @@ impl Default for RuntimeOptions {
             io_ratio: 50,
             shutdown_timeout: Timeout::seconds(8),
             buffer_limit: Size(512 * MIB),
+            state_dir: None,
         }
     }
 }

@@ -26,6 +26,12 @@ pub(super) fn read<'a>(
         }
     }
     ring::finish(&mut options, node, report);
+    if options.spool.is_some()
+        && !std::mem::replace(&mut options.resend, true)
+        && let Some(resend) = node.get("resend").filter(|_| !report.has_error_at(node, "resend"))
+    {
+        report.error(resend.span(), "a `spool` always resends; remove `resend = false`");
+    }
     let are_known = !options.servers.is_empty() && !report.has_error_at(node, "servers");
     if are_known {
         check_backups(&options, node, report);

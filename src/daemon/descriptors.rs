@@ -43,7 +43,10 @@ pub fn divide(
         .map_or(1024, |(soft, _)| usize::try_from(soft).unwrap_or(usize::MAX));
     // The margin is for pipes, health checks and the clients of the admin endpoints.
     let margin = (limit / 8).min(256);
-    let own = 8 + 2 * threads.loops + sockets.iter().map(held_by_socket).sum::<usize>() + margin;
+    // A spool has its lock, a file that it reads or writes, and its folder while that is synced.
+    let spools = 3 * plan.upstreams.iter().filter(|it| it.options.spool.is_some()).count();
+    let own =
+        8 + 2 * threads.loops + spools + sockets.iter().map(held_by_socket).sum::<usize>() + margin;
 
     let mut needs = Needs::new(plan);
     let by_upstream = needs.of_links(plan, sockets, threads.sending);

@@ -8,6 +8,7 @@ use super::descriptors::Allowance;
 use super::pools::Pools;
 use crate::config::ListenerPlan;
 use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, StreamOptions};
+use crate::framing::Codec;
 use crate::handlers::route::RouteCounts;
 use crate::handlers::{
     BuildContext, ReloadState, Target, Transport, is_one_way, prepare_accept, prepare_listener,
@@ -70,6 +71,15 @@ impl Listener {
                 target.is_none_or(|(target, _)| !changed_pools.contains(&target.to_string()));
         });
         is_same
+    }
+
+    /// Its framer with this entry, if it has one and sends to `pool`.
+    pub fn framer_toward(&self, pool: &str, entry: &str) -> Option<Arc<dyn Codec>> {
+        let mut sends = false;
+        self.plan.pipeline.walk(&mut |entry| {
+            sends |= matches!(entry.spec.target(), Some((Target::Upstream(name), _)) if name == pool);
+        });
+        self.reload_state.codec(entry).filter(|_| sends)
     }
 
     pub fn set_plan(&mut self, plan: ListenerPlan) {

@@ -13,6 +13,7 @@ mod services;
 mod shutdown;
 mod signals;
 pub mod sockets;
+mod spools;
 mod supervisor;
 pub mod watch;
 

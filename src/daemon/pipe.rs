@@ -77,6 +77,9 @@ fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
         });
     }
     plan.upstreams.retain(|upstream| used.contains(&upstream.name));
+    // The spools are the daemon's, and the exit status must say whether the servers got everything.
+    plan.upstreams.iter_mut().for_each(|upstream| upstream.options.spool = None);
+    plan.runtime.state_dir = None;
 }
 
 fn failures(inventory: &Inventory) -> Vec<String> {

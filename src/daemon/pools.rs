@@ -6,6 +6,7 @@ use std::sync::Arc;
 use socket2::{Domain, Socket, Type};
 
 use super::sockets::binding::warn_if_clamped;
+use super::spools::Spools;
 use crate::config::{Plan, UpstreamPlan};
 use crate::engine::StreamOptions;
 use crate::handlers::{Target, prepare_upstream};
@@ -39,7 +40,7 @@ impl Pools {
     }
 
     /// Returns the names of the pools that are new or have changed.
-    pub fn apply(&mut self, plan: &Plan) -> HashSet<String> {
+    pub fn apply(&mut self, plan: &Plan, spools: &mut Spools) -> HashSet<String> {
         let mut wanted: BTreeMap<_, _> = plan
             .upstreams
             .iter()
@@ -65,10 +66,10 @@ impl Pools {
         self.running
             .extract_if(.., |name, _| !wanted.contains_key(name))
             .for_each(|(_, running)| running.pool.remove());
-        wanted.into_values().filter_map(|plan| self.apply_one(plan)).collect()
+        wanted.into_values().filter_map(|plan| self.apply_one(plan, spools)).collect()
     }
 
-    fn apply_one(&mut self, plan: UpstreamPlan) -> Option<String> {
+    fn apply_one(&mut self, plan: UpstreamPlan, spools: &mut Spools) -> Option<String> {
         let before = self.running.get(&plan.name);
         let is_datagram = plan.options.is_datagram();
         let same_protocol = before.filter(|before| {
@@ -87,6 +88,7 @@ impl Pools {
             |before| before.pool.clone(),
         );
         if self.is_live {
+            spools.attach(&pool, &plan);
             pool.configure(&plan.options, protocol.clone());
             monitor::start(&pool);
             check_buffer_sizes(&plan);

@@ -15,9 +15,10 @@ use super::loops::{LOOP_TIMEOUT, Loops};
 use super::pools::Pools;
 use super::sockets::Sockets;
 use super::sockets::wanted::{self, Owner, SocketKey, Wanted};
+use super::spools::Spools;
 use crate::config::{ListenerPlan, Plan};
 use crate::engine::{Bound, EventLoopGroup, ServerBootstrap, ServerChannel};
-use crate::handlers::Reloaded;
+use crate::handlers::{Reloaded, inherited_protocol, read_framer};
 use crate::stats::CloseReason;
 use crate::upstream::{Network, Pool, send};
 use crate::values::Address;
@@ -40,6 +41,7 @@ pub struct Services {
     pub loops: Loops,
     pub sockets: Sockets,
     pub network: Arc<Network>,
+    pub spools: Spools,
     pools: Pools,
     listeners: HashMap<String, Listener>,
     serving: HashMap<SocketKey, Serving>,
@@ -60,6 +62,7 @@ impl Services {
             loops,
             sockets,
             network,
+            spools: Spools::default(),
             pools,
             listeners: HashMap::new(),
             serving: HashMap::new(),
@@ -80,13 +83,15 @@ impl Services {
         let sending = if self.is_dry_run { 0 } else { self.loops.workers.loops().len() };
         let threads = Threads { loops: self.loops.all.loops().len(), sending };
         let allowances = descriptors::divide(plan, &wanted, &threads)?;
+        self.spools.open(plan)?;
         let staged = self.sockets.stage(&wanted)?;
 
         let mut notes = self.sockets.commit(staged, &wanted);
         self.loops.settings.io_ratio.store(plan.runtime.io_ratio, Relaxed);
         self.loops.settings.budget.set_limit(plan.runtime.buffer_limit.0);
         self.publish_local_ports(&wanted);
-        let mut changed_pools = self.pools.apply(plan);
+        let mut changed_pools = self.pools.apply(plan, &mut self.spools);
+        self.spools.await_recovery();
         let stale = self.pools_into_changed_listeners(plan, &changed_pools);
         changed_pools.extend(stale.iter().map(|pool| pool.name.clone()));
         let changed = self.update_listeners(plan, &changed_pools);
@@ -111,7 +116,22 @@ impl Services {
                 .workers
                 .broadcast(move |event_loop| send::close_unused(event_loop, &unchanged));
         }
+        self.spools.warn_of_unused(plan);
+        self.tend_spools();
         Ok(Applied { inventory: self.inventory(plan, &wanted), notes })
+    }
+
+    /// Has the frames that were left in spools sent, and closes the spools that have no use.
+    pub fn tend_spools(&mut self) {
+        self.spools.close_unused();
+        for pool in self.pools.all() {
+            pool.replay(|framer| {
+                // A listener's own framer makes its clients share the sender, and so its connections.
+                let in_use =
+                    self.listeners.values().find_map(|it| it.framer_toward(&pool.name, framer));
+                inherited_protocol(in_use.or_else(|| read_framer(framer)), framer)
+            });
+        }
     }
 
     fn publish_local_ports(&self, wanted: &[Wanted]) {

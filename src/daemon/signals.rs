@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
 
@@ -15,7 +15,7 @@ use super::requests::Requests;
 const EXIT_DELAY: Duration = Duration::from_millis(500);
 
 pub fn forward_to(requests: Arc<Requests>) -> io::Result<()> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2])?;
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ])?;
     thread::Builder::new().name("signals".into()).spawn(move || {
         let mut is_stopping = false;
         for signal in signals.forever() {
@@ -24,6 +24,8 @@ pub fn forward_to(requests: Arc<Requests>) -> io::Result<()> {
                 SIGHUP => drop(requests.reload(None, None)),
                 // Log rotation scripts send these, and by default they end a process.
                 SIGUSR1 | SIGUSR2 => tracing::info!(signal = signal_name(signal), "signal ignored"),
+                // A write past the limit on file sizes then fails, and the spool reports that.
+                SIGXFSZ => {}
                 _ => {
                     requests.stop();
                     if std::mem::replace(&mut is_stopping, true) {

@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -144,6 +144,7 @@ impl Supervisor {
                 Some(Request::Stop) => return,
                 None => {
                     self.collect_kernel_drops();
+                    self.services.tend_spools();
                     let failures = [self.services.listen_again(), self.serve_endpoints()].concat();
                     failures.iter().for_each(|failure| tracing::warn!("{failure}"));
                 }
@@ -194,7 +195,10 @@ impl Supervisor {
         self.collect_kernel_drops();
         tracing::info!(timeout = %self.runtime.shutdown_timeout, "stopping");
         let keep_waiting = |pause| !matches!(requests.next(pause), Some(Request::Stop));
-        shutdown::drain(&mut self.services, self.runtime.shutdown_timeout.0, keep_waiting);
+        let timeout = self.runtime.shutdown_timeout.0;
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        shutdown::drain(&mut self.services, timeout, keep_waiting);
+        self.services.spools.close(deadline);
         self.services.sockets.close_for_shutdown(|_| true);
         self.services.sockets.warn_of_backlogs();
         tracing::info!("stopped");

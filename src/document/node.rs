@@ -174,6 +174,25 @@ impl<'a> Node<'a> {
 }
 
 /// On one line, and the same however the value is spelt.
+impl Node<'_> {
+    /// As one line of TOML that can be read again. Its keys must need no quotes.
+    pub fn to_toml(self) -> String {
+        match self.value() {
+            // JSON's escapes are TOML's too, but it leaves DEL as it is.
+            DeValue::String(text) => serde_json::json!(text).to_string().replace('\x7f', "\\u007f"),
+            DeValue::Array(_) => {
+                format!("[{}]", List(self.items().into_iter().map(Self::to_toml).collect()))
+            }
+            DeValue::Table(_) => {
+                let entries = self.entries().into_iter();
+                let entries = entries.map(|(key, value)| format!("{key} = {}", value.to_toml()));
+                format!("{{ {} }}", List(entries.collect()))
+            }
+            _ => self.to_string(),
+        }
+    }
+}
+
 impl fmt::Display for Node<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self.value() {

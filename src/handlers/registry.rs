@@ -1,12 +1,17 @@
 //! Every handler. The config, `check`, `handlers`, `schema` and the reference all read this list.
 
+use std::sync::Arc;
+
 use super::admission::{ip_filter, limit, proxy_protocol};
 use super::connection::{idle, logging, throttle};
 use super::frames::{filter, framer, insert, replace, syslog_host};
 use super::output::{discard, echo, forward, mirror};
 use super::route;
-use super::setup::kind::Kind;
-use crate::framing::{Delimiter, FixedLength, Json, LengthField, Line, Mllp, Syslog, Varint};
+use super::setup::kind::{Kind, PipelineReader, Place};
+use crate::document::{Document, Report};
+use crate::framing::{
+    Codec, Delimiter, FixedLength, Json, LengthField, Line, Mllp, Syslog, Varint,
+};
 
 #[rustfmt::skip]
 pub static KINDS: &[Kind] = &[
@@ -34,3 +39,11 @@ pub static KINDS: &[Kind] = &[
     ip_filter::KIND,
     limit::KIND,
 ];
+
+/// The framer of an entry that a spool has stored.
+pub fn read_framer(entry: &str) -> Option<Arc<dyn Codec>> {
+    let text = format!("pipeline = {entry}");
+    let (document, mut report) = (Document::parse(&text).ok()?, Report::default());
+    let entry = document.root().get("pipeline")?;
+    PipelineReader::new(KINDS, &mut report).pipeline(entry, Place::Listener).codec()
+}

@@ -10,6 +10,7 @@ mod gauge;
 mod hashing;
 mod health;
 mod key;
+mod leftovers;
 mod md5_lanes;
 pub mod monitor;
 mod network;
@@ -20,6 +21,7 @@ mod schedule;
 pub mod send;
 mod server;
 mod server_list;
+pub mod spool;
 
 pub use connect::dial::ConnectHandle;
 pub use connect::search::{Connection, connect};

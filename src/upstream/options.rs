@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::carbon_ring::CarbonNode;
 use super::key::Key;
+use super::spool::SpoolOptions;
 use crate::engine::MAX_DATAGRAM;
 use crate::values::{
     Address, ByteString, Endpoint, GIB, List, MIB, Period, Size, SocketOptions, Timeout, choice,
@@ -49,11 +50,14 @@ pub struct UpstreamOptions {
     /// It also limits what the copies of a `mirror` with `per = "connection"` hold together.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub queue: Size,
-    /// With `per = "frame"`, what happens when a frame finds its queue full.
+    /// With `per = "frame"`, what happens when a frame finds its queue full, or else its `spool`.
     pub when_full: QueuePolicy,
     /// With `per = "frame"`: when a TCP connection ends, sends the frames that its server had not
     /// acknowledged again, instead of dropping them. A server may then get a frame twice.
     pub resend: bool,
+    /// With `per = "frame"`, a queue on disk for the frames that find their queue full or no server up,
+    /// and for those that are left at shutdown. It turns `resend` on.
+    pub spool: Option<SpoolOptions>,
     /// Packs `line` frames into UDP datagrams of up to this size.
     #[serde(deserialize_with = "size_within::<1, MAX_DATAGRAM, _, _>")]
     pub max_datagram: Option<Size>,
@@ -85,6 +89,7 @@ impl Default for UpstreamOptions {
             queue: Size(4 * MIB),
             when_full: QueuePolicy::default(),
             resend: false,
+            spool: None,
             max_datagram: None,
             send_proxy: None,
             via: None,

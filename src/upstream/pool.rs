@@ -5,7 +5,7 @@ use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use arc_swap::ArcSwap;
+use arc_swap::{ArcSwap, ArcSwapOption};
 
 use super::connect::resolve::HostName;
 use super::disconnect::{close_connections, close_moved_sessions, to_close};
@@ -15,6 +15,7 @@ use super::network::Network;
 use super::options::UpstreamOptions;
 use super::server::Server;
 use super::server_list::{HealthSnapshot, Member, ServerList, ServerProtocol};
+use super::spool::{Account, Spool};
 use crate::engine::EventLoop;
 use crate::stats::{Counters, Stat};
 
@@ -26,13 +27,14 @@ type Notify = fn(&mut EventLoop, &Arc<Pool>);
 
 pub struct Pool {
     pub name: String,
-    pub counters: Counters,
+    pub counters: Arc<Counters>,
     /// Frames that wait for any server, and not for a particular one.
     pub unassigned: Arc<Gauge>,
     /// What `mirror` with `per = "connection"` holds. It is apart, so that it never pauses a client.
     pub mirrored: Arc<Gauge>,
     pub(super) network: Arc<Network>,
     pub(super) snapshot: ArcSwap<HealthSnapshot>,
+    spool: ArcSwapOption<Spool>,
     /// Counts the connections that were balanced.
     turn: AtomicUsize,
     /// How often its links have been told to reconnect.
@@ -53,11 +55,12 @@ impl Pool {
         let server_list = ServerList::new(Arc::new(options.clone()), protocol, None);
         Arc::new(Self {
             name: name.into(),
-            counters: Counters::default(),
+            counters: Arc::default(),
             unassigned: Arc::default(),
             mirrored: Arc::default(),
             network: network.clone(),
             snapshot: ArcSwap::from_pointee(HealthSnapshot::new(Arc::new(server_list), false)),
+            spool: ArcSwapOption::empty(),
             turn: 0.into(),
             renewals: 0.into(),
             is_removed: false.into(),
@@ -81,6 +84,19 @@ impl Pool {
         });
         // The lookups start here and not in the timer, so that the first client finds a lookup to wait for.
         self.refresh_names();
+    }
+
+    pub fn spool(&self) -> Option<Arc<Spool>> {
+        self.spool.load_full()
+    }
+
+    /// Senders notice it at the next [`Self::configure`].
+    pub fn set_spool(&self, spool: Option<Arc<Spool>>) {
+        self.spool.store(spool);
+    }
+
+    pub fn account(&self) -> Account {
+        Account { upstream: self.name.clone(), counters: self.counters.clone() }
     }
 
     pub fn is_on_backups(&self) -> bool {

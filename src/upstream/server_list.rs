@@ -1,6 +1,7 @@
 //! A pool's settings and members at one moment, and which of them serve.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use super::connect::resolve::HostName;
 use super::hashing::HashNode;
 use super::options::{Failback, ServerOptions, UpstreamOptions};
 use super::server::Server;
-use crate::engine::{Bootstrap, Encoder, Pipeline, Profile, StreamOptions};
+use crate::engine::{Bootstrap, Encoder, FramingId, Pipeline, Profile, StreamOptions};
 use crate::values::{Address, Endpoint, Host};
 
 /// How long a closing connection that belongs to no client waits for a server that does not read.
@@ -24,7 +25,15 @@ pub type Handlers = Arc<dyn Fn(&mut Pipeline, bool) + Send + Sync>;
 #[derive(Clone)]
 pub struct ServerProtocol {
     pub encoder: Option<Arc<dyn Encoder>>,
+    /// The encoder's entry in the config, as TOML, which is how a spool stores it. Empty if there is none.
+    pub framer: Arc<str>,
     pub handlers: Handlers,
+}
+
+impl ServerProtocol {
+    pub(super) fn framing(&self) -> Option<FramingId> {
+        self.encoder.as_ref().map(|encoder| encoder.id())
+    }
 }
 
 #[derive(Clone)]
@@ -43,6 +52,8 @@ pub struct ServerList {
     pub protocol: Option<ServerProtocol>,
     pub members: Vec<Member>,
     pub names: HashMap<String, Arc<HostName>>,
+    /// The members' positions, by their identities.
+    positions: HashMap<String, usize>,
     /// For Graphite's rings: that of the primary servers, and that of the backups.
     rings: [Option<Arc<CarbonRing>>; 2],
 }
@@ -77,7 +88,7 @@ impl ServerList {
             previous.iter().flat_map(|previous| &previous.members).map(|member| &member.server);
         let known: HashMap<_, _> =
             known.map(|server| ((server.identity(), &server.address), server)).collect();
-        let (mut members, mut nodes, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+        let (mut members, mut nodes, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
         for written in options.servers.iter() {
             let name =
                 written.address.endpoint().and_then(host_name).and_then(|host| names.get(host));
@@ -85,7 +96,8 @@ impl ServerList {
                 let kept = known.get(&(identity.as_str(), &address)).map(|&server| server.clone());
                 let server = kept.unwrap_or_else(|| Server::new(&identity, address));
                 // Two names may resolve to one address.
-                if seen.insert(identity) {
+                if let Entry::Vacant(position) = positions.entry(identity) {
+                    position.insert(members.len());
                     nodes.push(written.carbon_node(&server.address));
                     members.push(Member::new(server, name.cloned(), written, &options));
                 }
@@ -97,7 +109,7 @@ impl ServerList {
             CarbonRing::new(options.ring, nodes.collect()).map(Arc::new)
         };
         let rings = [false, true].map(ring);
-        Self { options, protocol, members, names, rings }
+        Self { options, protocol, members, names, positions, rings }
     }
 
     pub(super) fn strategy(&self, on_backups: bool) -> Strategy {
@@ -110,6 +122,10 @@ impl ServerList {
 
     pub fn position(&self, server: &Arc<Server>) -> Option<usize> {
         self.members.iter().position(|member| Arc::ptr_eq(&member.server, server))
+    }
+
+    pub fn position_of(&self, identity: &str) -> Option<usize> {
+        self.positions.get(identity).copied()
     }
 
     pub fn protocol_or<'a>(&'a self, inherited: &'a ServerProtocol) -> &'a ServerProtocol {

@@ -10,6 +10,7 @@ mod rewriting;
 mod routes;
 mod shipped;
 mod spellings;
+mod spools;
 
 use std::fs;
 use std::process::Command;
@@ -25,7 +26,7 @@ struct Outcome {
 
 fn pipewright(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pipewright"));
-    command.args(args).env_remove("PIPEWRIGHT_CONFIG");
+    command.args(args).env_remove("PIPEWRIGHT_CONFIG").env_remove("STATE_DIRECTORY");
     command
 }
 

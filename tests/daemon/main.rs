@@ -13,5 +13,6 @@ mod peers_tls;
 mod peers_tools;
 mod process;
 mod proxying;
+mod spool;
 mod streams;
 pub mod support;

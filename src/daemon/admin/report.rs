@@ -85,8 +85,28 @@ pub struct UpstreamStatus {
     pub bytes_queued: u64,
     pub mirror_copies_ended: u64,
     pub reply_bytes_discarded: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spool: Option<SpoolStatus>,
     /// No two may have both the same name and the same address: those label their metrics.
     pub servers: Vec<ServerStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SpoolStatus {
+    pub dir: String,
+    /// The frames in its files. They are part of the upstream's `frames_queued`.
+    pub frames: u64,
+    /// The size of its files, which `size` bounds.
+    pub bytes: u64,
+    pub size: u64,
+    pub oldest_age_seconds: f64,
+    /// Whether frames find no room, because of `size` or of the disk.
+    pub full: bool,
+    /// The frames that it held when it was opened. They are part of the upstream's `frames_received`.
+    pub frames_recovered: u64,
+    /// What was skipped or cut off because it could not be read.
+    pub bytes_damaged: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -174,7 +194,7 @@ impl Tapped {
 }
 
 /// Bytes spelled as in the config: a string, or `{"hex": "…"}`.
-mod byte_string {
+pub mod byte_string {
     use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
     #[derive(Serialize, Deserialize)]

@@ -6,7 +6,8 @@ use std::sync::{Arc, Weak};
 use socket2::Socket;
 
 use super::report::{
-    Connection, ListenerStatus, RouteStatus, ServerState, ServerStatus, Stalled, UpstreamStatus,
+    Connection, ListenerStatus, RouteStatus, ServerState, ServerStatus, SpoolStatus, Stalled,
+    UpstreamStatus,
 };
 use super::tap::Tap;
 use crate::engine::{Channel, ChannelGroup, EventLoop, Role, kernel_drops};
@@ -115,6 +116,7 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
     let (frames_written, frames_dropped) =
         (pool.counters.get(Stat::FramesWritten), pool.counters.by_label::<Dropped>());
     let frames_received = pool.counters.get(Stat::FramesReceived);
+    let spool = pool.spool().map(|spool| (spool.stats(), spool));
     UpstreamStatus {
         name: pool.name.clone(),
         on_backups: pool.is_on_backups(),
@@ -124,9 +126,20 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
             .saturating_sub(frames_written + frames_dropped.values().sum::<u64>()),
         frames_dropped,
         bytes_queued: servers.iter().map(|server| server.bytes_queued).sum::<u64>()
-            + (pool.unassigned.bytes() + pool.mirrored.bytes()) as u64,
+            + (pool.unassigned.bytes() + pool.mirrored.bytes()) as u64
+            + spool.as_ref().map_or(0, |(stats, _)| stats.bytes_unwritten),
         mirror_copies_ended: pool.counters.get(Stat::MirrorsEnded),
         reply_bytes_discarded: pool.counters.get(Stat::DiscardedReplyBytes),
+        spool: spool.map(|(stats, spool)| SpoolStatus {
+            dir: spool.path().display().to_string(),
+            frames: stats.frames,
+            bytes: stats.bytes,
+            size: stats.size,
+            oldest_age_seconds: stats.oldest.as_secs_f64(),
+            full: stats.is_full,
+            frames_recovered: pool.counters.get(Stat::FramesRecovered),
+            bytes_damaged: pool.counters.get(Stat::DamagedBytes),
+        }),
         servers,
     }
 }

@@ -24,8 +24,8 @@ where
 pub struct Framer {
     /// Built once, since inheriting a framer means sharing its identity.
     pub codec: Arc<dyn Codec>,
-    /// Its entry as one line.
-    definition: String,
+    /// Its entry as one line of TOML.
+    definition: Arc<str>,
 }
 
 fn read<T: FramerOptions + DeserializeOwned>(
@@ -36,7 +36,7 @@ fn read<T: FramerOptions + DeserializeOwned>(
     match built {
         // An option with an error was replaced by its default, so this is not the intended framing.
         _ if reader.report.is_faulty(node) => None,
-        Ok(codec) => Some(Arc::new(Framer { codec, definition: node.to_string() })),
+        Ok(codec) => Some(Arc::new(Framer { codec, definition: node.to_toml().into() })),
         Err(message) => {
             // Each message names the option at fault first, in backticks.
             let option = message.split('`').nth(1).unwrap_or_default();
@@ -59,7 +59,7 @@ impl Spec for Framer {
 
     fn prepare(self: Arc<Self>, context: &mut BuildContext<'_>) -> Initializer {
         let codec = context.lasting_codec(&self.definition, &self.codec);
-        context.codec = Some(codec.clone());
+        (context.codec, context.framer) = (Some(codec.clone()), self.definition.clone());
         let is_datagram = context.is_datagram();
         Arc::new(move |pipeline| install(&codec, pipeline, is_datagram))
     }

@@ -3,11 +3,23 @@
 use std::sync::Arc;
 
 use crate::engine::{ChannelId, Context, EventLoop};
+use crate::framing::Codec;
 use crate::handlers::frames::install::install;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Target;
 use crate::upstream::send::{self, Producer, SenderKey, Source};
 use crate::upstream::{DryRun, Pool, ServerProtocol};
+
+/// What servers get from a listener with this framer, whose entry is `framer`.
+pub fn inherited_protocol(codec: Option<Arc<dyn Codec>>, framer: &Arc<str>) -> ServerProtocol {
+    ServerProtocol {
+        encoder: codec.clone().map(|codec| codec as _),
+        framer: framer.clone(),
+        handlers: Arc::new(move |pipeline, is_datagram| {
+            codec.iter().for_each(|codec| install(codec, pipeline, is_datagram))
+        }),
+    }
+}
 
 /// Where a `forward`, a `mirror` or a route sends, and the framing that its servers inherit if they have none.
 pub struct UpstreamRef {
@@ -18,13 +30,7 @@ pub struct UpstreamRef {
 impl UpstreamRef {
     pub fn new(context: &BuildContext<'_>, target: &Target) -> Arc<Self> {
         let pools = context.pools.expect("only a listener's pipeline holds handlers that send");
-        let codec = context.codec.clone();
-        let inherited = ServerProtocol {
-            encoder: codec.clone().map(|codec| codec as _),
-            handlers: Arc::new(move |pipeline, is_datagram| {
-                codec.iter().for_each(|codec| install(codec, pipeline, is_datagram))
-            }),
-        };
+        let inherited = inherited_protocol(context.codec.clone(), &context.framer);
         Arc::new(Self { pool: pools(target), inherited })
     }
 

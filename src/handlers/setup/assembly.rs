@@ -50,12 +50,12 @@ pub fn prepare_accept(entries: &Entries, context: &mut BuildContext<'_>) -> Init
 /// An upstream's `pipeline`.
 pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol {
     let transport = if is_datagram { Transport::Datagram } else { Transport::Stream };
-    let handlers = in_order(prepare_each(
-        entries,
-        &mut BuildContext::new(transport, &mut ReloadState::default()),
-    ));
+    let mut reload_state = ReloadState::default();
+    let mut context = BuildContext::new(transport, &mut reload_state);
+    let handlers = in_order(prepare_each(entries, &mut context));
     ServerProtocol {
         encoder: entries.codec().map(|codec| codec as _),
+        framer: context.framer,
         handlers: Arc::new(move |pipeline, _| handlers(pipeline)),
     }
 }
@@ -63,8 +63,9 @@ pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol 
 /// A listener's whole pipeline, or a route's. Leaves `context` unchanged.
 pub fn prepare_branch(entries: &Entries, context: &mut BuildContext<'_>) -> Initializer {
     let before = (context.codec.clone(), context.inserted, context.handlers.clone());
+    let framer = context.framer.clone();
     let mut steps = prepare_each(entries, context);
-    (context.codec, context.inserted, context.handlers) = before;
+    ((context.codec, context.inserted, context.handlers), context.framer) = (before, framer);
     steps.push(context.finishing.clone());
     in_order(steps)
 }

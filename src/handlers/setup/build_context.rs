@@ -28,6 +28,13 @@ pub struct ReloadState {
     codecs: HashMap<String, Weak<dyn Codec>>,
 }
 
+impl ReloadState {
+    /// The framer of this definition, if it is in use.
+    pub fn codec(&self, definition: &str) -> Option<Arc<dyn Codec>> {
+        self.codecs.get(definition)?.upgrade()
+    }
+}
+
 type StateKey = (TypeId, Vec<String>);
 
 type PoolFinder<'a> = &'a dyn Fn(&Target) -> Arc<Pool>;
@@ -41,6 +48,8 @@ pub struct BuildContext<'a> {
     pub transport: Transport,
     /// The framer that comes before the handler being prepared.
     pub codec: Option<Arc<dyn Codec>>,
+    /// Its entry, as TOML.
+    pub framer: Arc<str>,
     /// The fewest bytes that the handlers before the one being prepared add to a frame.
     pub inserted: usize,
     pub is_dry_run: bool,
@@ -62,6 +71,7 @@ impl<'a> BuildContext<'a> {
             handlers: Vec::new(),
             transport,
             codec: None,
+            framer: Arc::default(),
             inserted: 0,
             is_dry_run: false,
             finishing: Arc::new(|_| ()),
@@ -78,9 +88,8 @@ impl<'a> BuildContext<'a> {
     /// The framer of this definition that is still in use, or else `new`. Clients share persistent
     /// connections only if their framers are one and the same.
     pub fn lasting_codec(&mut self, definition: &str, new: &Arc<dyn Codec>) -> Arc<dyn Codec> {
-        let codecs = &mut self.reload_state.codecs;
-        codecs.get(definition).and_then(Weak::upgrade).unwrap_or_else(|| {
-            codecs.insert(definition.into(), Arc::downgrade(new));
+        self.reload_state.codec(definition).unwrap_or_else(|| {
+            self.reload_state.codecs.insert(definition.into(), Arc::downgrade(new));
             new.clone()
         })
     }

@@ -1,4 +1,4 @@
-//! The only place that counts a frame as received, written, queued or dropped.
+//! Counts frames as received, written, queued or dropped. Only a spool counts any by itself.
 //!
 //! For each pool, received = written + queued + dropped.
 
@@ -82,6 +82,10 @@ impl Tally {
 
     pub fn add_queue_full(&mut self) {
         self.queue_full += 1;
+    }
+
+    pub fn queue_full(&self) -> usize {
+        self.queue_full
     }
 
     #[inline]

@@ -1,11 +1,22 @@
 //! Frames that lie in one buffer, with their boundaries beside them. A batch is written in one call.
 
+use std::sync::Arc;
+
 use crate::engine::buffer_pool::{self, Reusable};
 use crate::engine::{Encoder, Frames, FramingId, Message, Span};
 use crate::upstream::hashing::Slot;
+use crate::upstream::spool::{Block, Framing, Lease};
 
 /// What a frame costs beside its bytes, so that empty frames cannot queue for free.
 pub const FRAME_OVERHEAD: usize = size_of::<Span>();
+
+/// The most that these frames count toward a queue's limit.
+#[inline]
+pub fn size_of_frames(frames: Frames<'_>) -> usize {
+    let ends = frames.spans.first().zip(frames.spans.last());
+    ends.map_or(0, |(first, last)| last.wire().end - first.wire().start)
+        + frames.len() * FRAME_OVERHEAD
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Content {
@@ -36,6 +47,8 @@ pub struct Batch {
     /// Frames before this one have been consumed.
     next: usize,
     content: Content,
+    /// Set if its frames were read from a spool, which keeps them until every such batch has gone.
+    lease: Option<Arc<Lease>>,
 }
 
 impl Batch {
@@ -59,6 +72,27 @@ impl Batch {
                 batch
             }
         }
+    }
+
+    pub fn from_block(Block { data, spans, origins, lease, .. }: Block, content: Content) -> Self {
+        Self { data, spans, origins, next: 0, content, lease }
+    }
+
+    /// `now` is the time of frames that have not been in a spool before.
+    pub fn into_block(self, framing: Framing, now: u64) -> Block {
+        let Self { data, spans, origins, next, lease, .. } = self;
+        let time = lease.as_ref().map_or(now, |lease| lease.time);
+        let mut block = Block { data, spans, origins, framing, time, lease };
+        block.discard_first(next);
+        block
+    }
+
+    pub fn lease(&self) -> Option<&Arc<Lease>> {
+        self.lease.as_ref()
+    }
+
+    pub fn set_lease(&mut self, lease: Option<&Arc<Lease>>) {
+        self.lease = lease.cloned();
     }
 
     pub fn content(&self) -> Content {
@@ -181,6 +215,7 @@ impl Batch {
         let frames = Frames { spans: &frames.spans[..count], ..frames };
         let mut front = Self { content: self.content, ..Self::copy_of(Message::Frames(frames)) };
         front.origins.extend(self.origins.iter().skip(self.next).take(count));
+        front.set_lease(self.lease());
         self.consume(count);
         front
     }
@@ -235,7 +270,7 @@ impl Reusable for Batch {
         self.data.clear();
         self.spans.clear();
         self.origins.clear();
-        self.next = 0;
+        (self.next, self.lease) = (0, None);
     }
 
     fn footprint(&self) -> usize {

@@ -64,6 +64,10 @@ impl Delivery {
         self.unwritten.size()
     }
 
+    pub fn unacknowledged_size(&self) -> usize {
+        self.unacknowledged.size()
+    }
+
     /// How long the server had owed an acknowledgement at the last check.
     pub fn silence(&self) -> Duration {
         self.silence

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::accounting::Tally;
-use super::batch::{Batch, Content, FRAME_OVERHEAD};
+use super::batch::{Batch, Content, FRAME_OVERHEAD, size_of_frames};
 use super::full_links::FullLinks;
 use super::io::Io;
 use super::link::Link;
@@ -27,6 +27,7 @@ pub struct Distributor {
     cursor: Cursor,
     /// The servers of the frame at hand under `hash`, and of every frame under `all`.
     owners: Vec<usize>,
+    refused_size: usize,
 }
 
 impl Distributor {
@@ -40,6 +41,7 @@ impl Distributor {
             balancer: Balancer::new(Strategy::default(), Vec::new()),
             cursor: Cursor::default(),
             owners: Vec::new(),
+            refused_size: 0,
         }
     }
 
@@ -67,9 +69,10 @@ impl Distributor {
         when_full: WhenFull,
         tally: &mut Tally,
     ) -> usize {
+        let policy = links.policy();
         let (links, serves) = links.with_serves();
         let limit = overflow::queue_limit(when_full, &self.options, io.is_over_budget());
-        let may_grow = overflow::may_grow(io, self.options.when_full);
+        let may_grow = overflow::may_grow(io, policy);
         links
             .iter_mut()
             .for_each(|link| link.set_limit(if may_grow || link.can_write() { limit } else { 0 }));
@@ -81,7 +84,7 @@ impl Distributor {
             Balance::Hash if passes && !by_client => self.shard(links, frames, tally),
             _ => 0,
         };
-        let rules = FullLinks::new(io, when_full, self.options.when_full, serves);
+        let rules = FullLinks::new(io, when_full, policy, serves);
         let mut scratch =
             if passes || taken == frames.len() { Vec::new() } else { buffer_pool::take() };
         for span in &frames.spans[taken..] {
@@ -103,6 +106,7 @@ impl Distributor {
                     }
                 };
                 if !is_taken {
+                    self.refused_size = span.wire().len() + FRAME_OVERHEAD;
                     break;
                 }
             }
@@ -110,36 +114,51 @@ impl Distributor {
         }
         buffer_pool::give(scratch);
         for link in links {
-            link.queue().seal_if_large();
+            link.intake().seal_if_large();
             link.publish(io);
         }
         taken
     }
 
-    /// Moves a replaced link's batches to the front of its successor's queue, whatever the limit.
-    /// They are encoded again if the framing has changed.
-    pub fn transfer(&self, batches: Vec<Batch>, successor: &mut Link, tally: &mut Tally) {
-        let mut scratch = Vec::new();
-        for batch in batches.into_iter().rev() {
-            let frames = batch.frames();
-            if self.encoder.passes(frames.framing) {
-                successor.queue().push_front(batch);
-                continue;
-            }
-            let mut encoded = Batch::new(batch.content().with_framing(self.encoder.framing()));
-            for (index, span) in frames.spans.iter().enumerate() {
-                if let Some((data, span)) = self.encode(frames, span, &mut scratch, tally) {
-                    encoded.push(data, &span);
-                    encoded.set_origin(batch.origin(index));
-                }
-            }
-            if !encoded.is_empty() {
-                successor.queue().push_front(encoded);
-            }
-        }
+    /// The links that had no room for the frame that was refused last, if frames have owners.
+    pub fn full_owners<'a>(&'a self, links: &'a LinkSet) -> impl Iterator<Item = usize> {
+        self.owners.iter().copied().filter(|&at| !links.get(at).has_room(self.refused_size))
     }
 
-    fn content(&self) -> Content {
+    /// Moves a replaced link's batches to the front of its successor's queue, whatever the limit.
+    pub fn transfer(&self, batches: Vec<Batch>, successor: &mut Link, tally: &mut Tally) {
+        let encoded = batches.into_iter().rev().filter_map(|it| self.encode_batch(it, tally));
+        encoded.for_each(|batch| successor.queue().push_front(batch));
+    }
+
+    /// Moves batches to the back of a link's queue, whatever the limit.
+    pub fn append(&self, batches: Vec<Batch>, link: &mut Link, tally: &mut Tally) {
+        let encoded = batches.into_iter().filter_map(|it| self.encode_batch(it, tally));
+        encoded.for_each(|batch| link.queue().push_back(batch));
+    }
+
+    pub fn carries_frames(&self) -> bool {
+        self.encoder.carries_frames()
+    }
+
+    /// Encodes it again if the framing has changed. `None` if that leaves no frame.
+    fn encode_batch(&self, batch: Batch, tally: &mut Tally) -> Option<Batch> {
+        let (frames, mut scratch) = (batch.frames(), Vec::new());
+        if self.encoder.passes(frames.framing) {
+            return Some(batch);
+        }
+        let mut encoded = Batch::new(batch.content().with_framing(self.encoder.framing()));
+        for (index, span) in frames.spans.iter().enumerate() {
+            if let Some((data, span)) = self.encode(frames, span, &mut scratch, tally) {
+                encoded.push(data, &span);
+                encoded.set_origin(batch.origin(index));
+            }
+        }
+        encoded.set_lease(batch.lease());
+        Some(encoded).filter(|encoded| !encoded.is_empty())
+    }
+
+    pub fn content(&self) -> Content {
         match self.options.makes_copies() {
             true => Content::Copies(self.encoder.framing()),
             false => Content::Frames(self.encoder.framing()),
@@ -198,7 +217,7 @@ impl Distributor {
             }
         }
         match chosen {
-            Some(at) => links[at].queue().tail().push(data, &span),
+            Some(at) => links[at].intake().tail().push(data, &span),
             None => tally.add_queue_full(),
         }
         true
@@ -228,8 +247,8 @@ impl Distributor {
         for &at in &self.owners {
             let link = &mut links[at];
             if link.has_room(size) || rules.for_owner(at, link, is_all) == Action::Evict {
-                link.queue().tail().push(data, &span);
-                origin.into_iter().for_each(|origin| link.queue().tail().set_origin(origin));
+                link.intake().tail().push(data, &span);
+                origin.into_iter().for_each(|origin| link.intake().tail().set_origin(origin));
             } else {
                 tally.add_queue_full();
             }
@@ -240,11 +259,8 @@ impl Distributor {
     }
 
     fn fits_every_queue(&self, links: &[Link], frames: Frames<'_>) -> bool {
-        let (Some(first), Some(last)) = (frames.spans.first(), frames.spans.last()) else {
-            return false;
-        };
-        let size = last.wire().end - first.wire().start + frames.len() * FRAME_OVERHEAD;
-        self.balancer.indexes().all(|at| links[at].room() >= size)
+        let size = size_of_frames(frames);
+        size > 0 && self.balancer.indexes().all(|at| links[at].room() >= size)
     }
 
     /// Hashing by payload with no check for each frame, if every queue could take the whole batch.
@@ -255,7 +271,7 @@ impl Distributor {
         let mut shards: Shards = buffer_pool::take();
         let copies = shards.sort(frames, &self.options, &self.balancer, &mut self.cursor);
         for (at, spans) in shards.iter().filter(|(_, spans)| !spans.is_empty()) {
-            links[at].queue().tail().extend(frames.data, spans.iter());
+            links[at].intake().tail().extend(frames.data, spans.iter());
         }
         buffer_pool::give(shards);
         // Each copy counts as received. The caller counts the first.
@@ -273,13 +289,13 @@ impl Distributor {
         if let Some(turns) = balancer.take_equal_turns(cursor, frames.len()) {
             for (at, first) in turns {
                 let spans = frames.spans[first..].iter().step_by(interval);
-                links[at].queue().tail().extend(frames.data, spans);
+                links[at].intake().tail().extend(frames.data, spans);
             }
             return frames.len();
         }
         for (taken, span) in frames.spans.iter().enumerate() {
             let Some(at) = balancer.current(cursor) else { return taken };
-            links[at].queue().tail().push(frames.data, span);
+            links[at].intake().tail().push(frames.data, span);
             balancer.advance(cursor);
         }
         frames.len()
@@ -293,7 +309,7 @@ impl Distributor {
             let Some(at) = self.balancer.current(&self.cursor) else { return taken };
             let link = &mut links[at];
             let room = link.room().saturating_sub(FRAME_OVERHEAD);
-            if payload.len() >= room || !link.queue().tail().push_encoded(framer, payload, room) {
+            if payload.len() >= room || !link.intake().tail().push_encoded(framer, payload, room) {
                 return taken;
             }
             self.balancer.advance(&mut self.cursor);

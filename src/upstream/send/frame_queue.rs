@@ -10,6 +10,7 @@ use super::io::Io;
 use crate::engine::{Frames, Message};
 use crate::upstream::gauge::Gauge;
 use crate::upstream::hashing::Slot;
+use crate::upstream::spool::Lease;
 
 /// A batch grows to about this size. At most so much is held twice while a server is slow.
 const BATCH_SIZE: usize = 256 << 10;
@@ -93,6 +94,18 @@ impl FrameQueue {
             self.add_to_totals(&batch);
             self.sealed.push_back(batch);
         }
+    }
+
+    /// Returns a place for [`Self::lease_from`]. No later frame joins a batch that lies before it.
+    pub(super) fn mark(&mut self) -> usize {
+        self.seal();
+        self.sealed.len()
+    }
+
+    /// Gives `lease` to the frames that were added since `mark`.
+    pub(super) fn lease_from(&mut self, mark: usize, lease: &Arc<Lease>) {
+        self.seal();
+        self.sealed.range_mut(mark..).for_each(|batch| batch.set_lease(Some(lease)));
     }
 
     pub(super) fn push_front(&mut self, batch: Batch) {

@@ -13,6 +13,7 @@ use crate::upstream::connect::dial::ConnectHandle;
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
 use crate::upstream::server_list::{Handlers, ServerList, ServerProtocol};
+use crate::upstream::spool::Waker;
 
 /// Names a sender on its loop.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -23,8 +24,7 @@ pub struct SenderKey {
 
 impl SenderKey {
     pub fn new(pool: &Arc<Pool>, inherited: &ServerProtocol) -> Self {
-        let inherited = inherited.encoder.as_ref().map(|encoder| encoder.id());
-        Self { pool: Arc::as_ptr(pool).addr(), inherited }
+        Self { pool: Arc::as_ptr(pool).addr(), inherited: inherited.framing() }
     }
 
     /// The keys of all the senders to one pool.
@@ -112,6 +112,8 @@ pub trait Io {
 
     fn poll_soon(&mut self, sender: SenderKey);
     fn poll_at(&mut self, sender: SenderKey, deadline: Instant);
+    /// For a poll that another thread asks for.
+    fn waker(&self, sender: SenderKey) -> Waker;
     fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId);
     /// Tells a paused client to offer its frames to `sender` again.
     fn wake_client(&mut self, sender: SenderKey, client: ChannelId);

@@ -39,6 +39,16 @@ pub fn producer(
     Producer::new(&shared, client, client_slot(ip), source)
 }
 
+/// Makes sure that a sender drains the spooled frames that inherit this framing, with no client.
+pub fn replay(event_loop: &mut EventLoop, pool: &Arc<Pool>, inherited: &ServerProtocol) {
+    let (key, registry) = (SenderKey::new(pool, inherited), event_loop.local::<Registry>());
+    if registry::find(event_loop, key).is_none() && !registry.is_stopping.get() {
+        let shared = new_sender(event_loop, pool, inherited);
+        registry.senders.borrow_mut().insert(key, Entry { shared: shared.clone(), listener: None });
+        shared.sender.borrow_mut().set_retiring(event_loop, true);
+    }
+}
+
 fn new_sender(
     event_loop: &mut EventLoop,
     pool: &Arc<Pool>,
@@ -49,8 +59,11 @@ fn new_sender(
     let request_poll = move |key| {
         handle.execute(move |event_loop| registry::with_sender(event_loop, key, Sender::wake))
     };
-    let sender = Sender::new(pool, inherited).into();
-    Rc::new(SharedSender { sender, request_poll: Box::new(request_poll) })
+    let mut sender = Sender::new(pool, inherited);
+    if is_stopping(event_loop) {
+        sender.note_stopping();
+    }
+    Rc::new(SharedSender { sender: sender.into(), request_poll: Box::new(request_poll) })
 }
 
 fn pool_changed(event_loop: &mut EventLoop, pool: &Arc<Pool>) {
@@ -74,6 +87,9 @@ pub fn close_unused(event_loop: &mut EventLoop, unchanged: &HashSet<String>) {
 /// At shutdown the same holds for all senders, and for those that are still to come.
 pub fn stop(event_loop: &mut EventLoop) {
     event_loop.local::<Registry>().is_stopping.set(true);
+    registry::entries(event_loop)
+        .iter()
+        .for_each(|it| it.shared.sender.borrow_mut().note_stopping());
     close_unused(event_loop, &HashSet::new());
 }
 

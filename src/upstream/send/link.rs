@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::batch::Batch;
+use super::batch::{Batch, Content};
 use super::delivery::Delivery;
 use super::frame_queue::FrameQueue;
 use super::io::{Io, LinkId, Progress};
@@ -63,6 +63,8 @@ pub struct Link {
     requeues: bool,
     max_datagram: Option<usize>,
     queue: FrameQueue,
+    /// Takes the new frames in the place of `queue`, while they must pass through the spool.
+    diverted: Option<Box<FrameQueue>>,
     delivery: Delivery,
     reconnect: Reconnect,
     /// The size at which `queue` is full, given what other workers hold for this server.
@@ -102,6 +104,7 @@ impl Link {
             requeues: true,
             max_datagram: None,
             queue: FrameQueue::charged_to(gauge),
+            diverted: None,
             delivery: Delivery::new(server, gauge, now),
             reconnect: Reconnect::new(),
             limit: 0,
@@ -176,10 +179,32 @@ impl Link {
         self.queue.size() + self.delivery.unwritten_size()
     }
 
+    /// The same, with what the server has yet to acknowledge.
+    pub fn size(&self) -> usize {
+        self.held() + self.delivery.unacknowledged_size()
+    }
+
     /// The frames that have not been given to the connection.
     #[inline(always)]
     pub fn queue(&mut self) -> &mut FrameQueue {
         &mut self.queue
+    }
+
+    /// Where new frames are appended.
+    #[inline(always)]
+    pub fn intake(&mut self) -> &mut FrameQueue {
+        self.diverted.as_deref_mut().unwrap_or(&mut self.queue)
+    }
+
+    /// Makes `to` its intake, with so much `room`.
+    pub fn divert(&mut self, to: Option<Box<FrameQueue>>, content: Content, room: usize) {
+        self.diverted = to;
+        self.intake().expect(content);
+        self.limit = self.intake_size() + room;
+    }
+
+    pub fn end_diversion(&mut self) -> Option<Box<FrameQueue>> {
+        self.diverted.take()
     }
 
     #[cfg(test)]
@@ -198,18 +223,20 @@ impl Link {
     /// `limit` is the most that all workers together may hold for the server.
     #[inline]
     pub fn set_limit(&mut self, limit: usize) {
-        self.limit = self.queue.size() + limit.saturating_sub(self.server.queued.bytes());
+        if self.diverted.is_none() {
+            self.limit = self.queue.size() + limit.saturating_sub(self.server.queued.bytes());
+        }
     }
 
     #[inline(always)]
     pub fn room(&self) -> usize {
-        self.limit.saturating_sub(self.queue.size())
+        self.limit.saturating_sub(self.intake_size())
     }
 
     /// A link that holds nothing takes a frame of any size, so that no frame and no worker waits for ever.
     #[inline(always)]
     pub fn has_room(&self, size: usize) -> bool {
-        self.queue.size() + size <= self.limit || self.is_written()
+        self.intake_size() + size <= self.limit || (self.is_written() && self.diverted.is_none())
     }
 
     #[inline]
@@ -392,6 +419,11 @@ impl Link {
         let (frames, bytes) = self.delivery.discard_unwritten(end.written);
         self.state = State::Closed;
         (frames + self.queue.clear(), bytes)
+    }
+
+    #[inline(always)]
+    fn intake_size(&self) -> usize {
+        self.diverted.as_deref().unwrap_or(&self.queue).size()
     }
 
     fn next_batch(&mut self, now: Instant) -> Option<Batch> {

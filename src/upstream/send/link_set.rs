@@ -7,8 +7,10 @@ use super::io::{Io, LinkId, SenderKey};
 use super::link::Link;
 use crate::stats::CloseReason;
 use crate::upstream::balancer::{Candidate, Strategy};
+use crate::upstream::options::QueuePolicy;
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::{HealthSnapshot, ServerList};
+use crate::upstream::spool::Lease;
 
 pub struct LinkSet {
     snapshot: Arc<HealthSnapshot>,
@@ -23,6 +25,7 @@ pub struct LinkSet {
     /// Whether a link has been lost or opened since the last refresh.
     is_stale: bool,
     has_server: bool,
+    has_spool: bool,
 }
 
 impl LinkSet {
@@ -36,6 +39,7 @@ impl LinkSet {
             renewals: 0,
             is_stale: true,
             has_server: false,
+            has_spool: false,
         }
     }
 
@@ -47,6 +51,62 @@ impl LinkSet {
     #[inline]
     pub fn active(&mut self) -> &mut [Link] {
         &mut self.active
+    }
+
+    pub fn len(&self) -> usize {
+        self.active.len()
+    }
+
+    pub fn get(&self, index: usize) -> &Link {
+        &self.active[index]
+    }
+
+    /// The index of the active link to the server of this identity.
+    pub fn position(&self, identity: &str) -> Option<usize> {
+        self.server_list().position_of(identity).filter(|&index| index < self.active.len())
+    }
+
+    pub fn serves(&self, index: usize) -> bool {
+        self.serves[index]
+    }
+
+    #[inline]
+    pub fn serving(&self) -> impl Iterator<Item = &Link> {
+        self.active.iter().zip(&self.serves).filter(|(_, serves)| **serves).map(|(link, _)| link)
+    }
+
+    /// Whether an active link writes what it is given, now or once its first connect has ended. A
+    /// backup still gets the copies that it was given while it served.
+    pub fn is_usable(&self, index: usize) -> bool {
+        let link = &self.active[index];
+        self.serves[index] || (link.server().is_up() && !link.is_lost())
+    }
+
+    pub fn set_has_spool(&mut self, has_spool: bool) {
+        self.is_stale |= std::mem::replace(&mut self.has_spool, has_spool) != has_spool;
+    }
+
+    /// What happens to a frame whose queue is full. With a spool, `when_full` applies only there.
+    #[inline]
+    pub fn policy(&self) -> QueuePolicy {
+        if self.has_spool { QueuePolicy::Pause } else { self.server_list().options.when_full }
+    }
+
+    /// Gives `lease` to the frames that `append` adds to the links.
+    #[inline]
+    pub fn with_lease<T>(
+        &mut self,
+        lease: Option<&Arc<Lease>>,
+        append: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let Some(lease) = lease else { return append(self) };
+        let marks: Vec<_> = self.active.iter_mut().map(|link| link.intake().mark()).collect();
+        let outcome = append(self);
+        self.active
+            .iter_mut()
+            .zip(marks)
+            .for_each(|(link, mark)| link.intake().lease_from(mark, lease));
+        outcome
     }
 
     /// The active links, and for each whether it serves.
@@ -97,7 +157,7 @@ impl LinkSet {
             self.follow_server_list(io, pool, &before.server_list);
         }
         self.replace_outdated(io, pool);
-        let resends = self.server_list().options.resend;
+        let resends = self.server_list().options.resend || self.has_spool;
         self.all_mut().for_each(|link| link.set_resends(resends));
         let (snapshot, options) = (&self.snapshot, &self.snapshot.server_list.options);
         // Keep using an open connection when failed connects have marked every server down.
@@ -142,16 +202,11 @@ impl LinkSet {
         sender: SenderKey,
         mut take_queue: impl FnMut(&mut Link, Option<&mut Link>),
     ) {
-        let mut successors = None;
         self.draining.retain_mut(|link| {
             if !link.queue().is_empty() {
-                let members = &self.snapshot.server_list.members;
-                let successors: &HashMap<_, _> = successors.get_or_insert_with(|| {
-                    members.iter().map(|member| member.server.identity()).zip(0..).collect()
-                });
-                let position: Option<&usize> = successors.get(link.server().identity());
-                take_queue(link, position.map(|&at| &mut self.active[at]));
-                position.into_iter().for_each(|&at| self.active[at].publish(io));
+                let position = self.snapshot.server_list.position_of(link.server().identity());
+                take_queue(link, position.map(|at| &mut self.active[at]));
+                position.into_iter().for_each(|at| self.active[at].publish(io));
             }
             link.confirm_written(io, pool);
             link.write(io, pool)

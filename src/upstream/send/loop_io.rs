@@ -20,6 +20,7 @@ use crate::upstream::connect::dial::{ConnectHandle, Dial};
 use crate::upstream::monitor;
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
+use crate::upstream::spool::Waker;
 
 /// The user event that tells a paused client to offer its frames to this sender again.
 pub struct RoomAvailable(pub SenderKey);
@@ -159,6 +160,11 @@ impl Io for EventLoop {
     fn poll_at(&mut self, sender: SenderKey, deadline: Instant) {
         let delay = deadline.saturating_duration_since(EventLoop::now(self));
         self.schedule(delay, move |event_loop| with_sender(event_loop, sender, Sender::wake));
+    }
+
+    fn waker(&self, sender: SenderKey) -> Waker {
+        let handle = self.handle().clone();
+        Arc::new(move || handle.execute(move |it| with_sender(it, sender, Sender::wake)))
     }
 
     fn poll_when_flushed(&mut self, sender: SenderKey, channel: ChannelId) {

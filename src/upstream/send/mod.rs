@@ -31,6 +31,7 @@ mod reconnect;
 mod registry;
 mod sender;
 mod shards;
+mod spooling;
 #[cfg(test)]
 mod tests;
 mod unassigned;
@@ -41,7 +42,9 @@ pub use connection_copy::{ConnectionCopy, CopyConnection};
 pub use delivery::ACK_INTERVAL;
 pub use frame_queue::FrameQueue;
 pub use io::SenderKey;
-pub use lifecycle::{abandon, close_unused, drop_copies, is_busy, is_stopping, producer, stop};
+pub use lifecycle::{
+    abandon, close_unused, drop_copies, is_busy, is_stopping, producer, replay, stop,
+};
 pub use link_handlers::discard_replies;
 pub use loop_io::RoomAvailable;
 pub use producer::{Producer, Source};

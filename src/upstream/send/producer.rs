@@ -71,7 +71,7 @@ impl Producer {
         let taken = match self.source {
             Source::Stream => sender.send(io, frames, self.origin, WhenFull::Refuse),
             // Mirrors leave half of the buffer limit alone, since reaching it would pause the main path.
-            Source::Mirror if !io.is_within_half_budget() => {
+            Source::Mirror if !io.is_within_half_budget() && !sender.has_spool() => {
                 sender.reject_copies(io, frames, self.origin)
             }
             Source::Mirror | Source::Datagram => {

@@ -13,6 +13,7 @@ use super::link::Link;
 use super::link_set::LinkSet;
 use super::overflow::{self, NoRoom, WhenFull};
 use super::reconnect::Loss;
+use super::spooling::{Queues, Spooler, Stage};
 use super::unassigned::Unassigned;
 use super::waiters::Waiters;
 use super::wakeup::Wakeup;
@@ -43,12 +44,15 @@ pub struct Sender {
     links: LinkSet,
     distributor: Distributor,
     unassigned: Unassigned,
+    spooler: Option<Box<Spooler>>,
     waiters: Waiters,
     /// Whether a write has made room since the waiters were last told.
     has_made_room: bool,
     retry_at: Option<Instant>,
     wakeup: Wakeup,
     life: Life,
+    /// Whether the daemon is shutting down.
+    is_stopping: bool,
     producers: usize,
     /// Whether all that it holds, and all its producers, are mirrors'.
     has_only_copies: bool,
@@ -62,11 +66,13 @@ impl Sender {
             links: LinkSet::new(pool),
             distributor: Distributor::new(pool, inherited),
             unassigned: Unassigned::new(pool),
+            spooler: None,
             waiters: Waiters::new(SenderKey::new(pool, inherited)),
             has_made_room: false,
             retry_at: None,
             wakeup: Wakeup::new(SenderKey::new(pool, inherited)),
             life: Life::InUse,
+            is_stopping: false,
             producers: 0,
             has_only_copies: true,
         }
@@ -82,6 +88,14 @@ impl Sender {
 
     pub fn is_closed(&self) -> bool {
         self.life == Life::Closed
+    }
+
+    pub fn has_spool(&self) -> bool {
+        self.spooler.is_some()
+    }
+
+    pub fn note_stopping(&mut self) {
+        self.is_stopping = true;
     }
 
     pub fn add_producer(&mut self, is_mirror: bool) {
@@ -123,6 +137,25 @@ impl Sender {
     ) -> usize {
         self.wake(io);
         self.refresh(io);
+        let taken = match self.has_spool() {
+            true => self.queue_or_spool(io, frames, origin, when_full),
+            false => self.queue(io, frames, origin, when_full),
+        };
+        // Written now, a full batch is still in the processor's cache.
+        if self.links.active().iter().any(Link::has_full_batch_ready) {
+            self.has_made_room |= self.write(io);
+        }
+        taken
+    }
+
+    #[inline]
+    fn queue(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+    ) -> usize {
         let (mut taken, can_pause) = (0, when_full == WhenFull::Refuse);
         let when_full = when_full.under(self.policy());
         if matches!(when_full, WhenFull::DropNewest | WhenFull::DropOldest) {
@@ -149,9 +182,27 @@ impl Sender {
                 self.unassigned.offer(io, frames.starting_at(taken), origin, when_full, no_room);
         }
         self.evict(io);
-        // Written now, a full batch is still in the processor's cache.
-        if self.links.active().iter().any(Link::has_full_batch_ready) {
-            self.has_made_room |= self.write(io);
+        taken
+    }
+
+    /// Writes for as long as that makes room, so that nothing is spooled that a server would take at once.
+    #[inline]
+    fn queue_or_spool(
+        &mut self,
+        io: &mut impl Io,
+        frames: Frames<'_>,
+        origin: Slot,
+        when_full: WhenFull,
+    ) -> usize {
+        let (mut taken, mut overflows) = (0, false);
+        while let Some((spooler, queues)) = self.spooling() {
+            taken +=
+                spooler.send(io, queues, (frames.starting_at(taken), origin), when_full, overflows);
+            if taken == frames.len() || overflows {
+                break;
+            }
+            overflows = !self.write(io);
+            self.has_made_room |= !overflows;
         }
         taken
     }
@@ -163,12 +214,15 @@ impl Sender {
 
     /// Whether there is room for the frames of a client that has closed.
     pub fn can_keep(&self, io: &impl Io) -> bool {
-        self.unassigned.room(io, WhenFull::Keep) > 0
+        match &self.spooler {
+            Some(spooler) => spooler.spool().can_keep(),
+            None => self.unassigned.room(io, WhenFull::Keep) > 0,
+        }
     }
 
     /// If only mirrors use it, drops all that it has not begun to write.
     pub fn drop_copies(&mut self, io: &mut impl Io) {
-        if self.has_only_copies {
+        if self.has_only_copies && !self.has_spool() {
             let mut dropped = self.unassigned.clear(io);
             for link in self.links.all_mut() {
                 dropped += link.queue().clear();
@@ -196,14 +250,14 @@ impl Sender {
         self.refresh(io);
         self.finish_draining(io);
         self.connect(io);
-        let mut has_made_room = self.write(io) | std::mem::take(&mut self.has_made_room);
-        if !self.unassigned.is_empty() && self.links.has_server() {
-            self.unassigned.assign(io, &mut self.distributor, &mut self.links, WhenFull::Keep);
-            if self.write(io) {
-                has_made_room = true;
-                self.wake(io);
-            }
-        }
+        let stage =
+            self.spooling().map(|(it, queues)| it.stage(io.now(), &queues, policy.is_closing));
+        let has_made_room = match stage {
+            Some(Stage::Over) => return self.close(io, Dropped::Shutdown),
+            Some(Stage::Settling) => self.confirm_written(io),
+            Some(Stage::Sending) | None => self.write(io) | self.send_waiting(io),
+        } | std::mem::take(&mut self.has_made_room);
+        self.spooler.iter_mut().for_each(|spooler| spooler.append(io, &self.links));
         self.evict(io);
         // Clients that have closed stay in the list until they are woken, which must bound it.
         let is_retry_due = self.retry_at.take_if(|time| *time <= io.now()).is_some();
@@ -265,6 +319,9 @@ impl Sender {
 
     /// Closes every link, and drops what has not been written.
     pub fn close(&mut self, io: &mut impl Io, reason: Dropped) {
+        if let Some(spooler) = self.spooler.take() {
+            spooler.close(io, self.queues());
+        }
         let mut left = self.unassigned.clear(io);
         for mut link in self.links.take_all() {
             // Nothing will send them again.
@@ -293,7 +350,61 @@ impl Sender {
 
     #[inline]
     fn policy(&self) -> QueuePolicy {
-        self.links.server_list().options.when_full
+        self.links.policy()
+    }
+
+    #[inline]
+    fn queues(&mut self) -> Queues<'_> {
+        let Self { links, distributor, unassigned, .. } = self;
+        Queues { links, distributor, unassigned }
+    }
+
+    #[inline]
+    fn spooling(&mut self) -> Option<(&mut Spooler, Queues<'_>)> {
+        let Self { links, distributor, unassigned, spooler, .. } = self;
+        let spooler = spooler.as_deref_mut()?;
+        spooler.set_life(self.life == Life::InUse || self.producers > 0, self.is_stopping);
+        Some((spooler, Queues { links, distributor, unassigned }))
+    }
+
+    /// Takes up the pool's spool. One that a reload has replaced is drained first, to keep the order.
+    fn follow_spool(&mut self, io: &impl Io) {
+        let wanted = self.pool.spool();
+        let is_same = wanted.as_ref().map(Arc::as_ptr)
+            == self.spooler.as_ref().map(|it| Arc::as_ptr(it.spool()));
+        if !is_same && self.spooling().is_none_or(|(spooler, queues)| spooler.is_idle(&queues)) {
+            self.spooler =
+                wanted.map(|it| Spooler::new(io, it, &self.pool, &self.inherited).into());
+            self.links.set_has_spool(self.has_spool());
+        }
+    }
+
+    /// Gives the links the frames that are unassigned or spooled. Says whether that has made room.
+    fn send_waiting(&mut self, io: &mut impl Io) -> bool {
+        let has_moved = if let Some((spooler, queues)) = self.spooling() {
+            let has_moved = spooler.poll(io, queues);
+            self.follow_spool(io);
+            has_moved
+        } else if !self.unassigned.is_empty() && self.links.has_server() {
+            self.unassigned.assign(io, &mut self.distributor, &mut self.links, WhenFull::Keep);
+            true
+        } else {
+            false
+        };
+        let has_made_room = has_moved && (self.write(io) || self.has_spool());
+        if has_made_room {
+            self.wake(io);
+        }
+        has_made_room
+    }
+
+    /// Begins no write, and so makes no room.
+    fn confirm_written(&mut self, io: &mut impl Io) -> bool {
+        for link in self.links.all_mut() {
+            link.confirm_written(io, &self.pool);
+            link.publish(io);
+        }
+        false
     }
 
     /// Gives new frames to the links, unless older ones wait. Says how many it took.
@@ -379,7 +490,9 @@ impl Sender {
         AckPolicy {
             has_heartbeats: self.links.server_list().protocol.is_some(),
             is_closing,
-            gives_up: is_closing && (self.pool.is_removed() || self.has_only_copies),
+            gives_up: is_closing
+                && !self.has_spool()
+                && (self.pool.is_removed() || self.has_only_copies),
         }
     }
 
@@ -389,6 +502,7 @@ impl Sender {
             return;
         }
         let before = self.links.server_list().options.clone();
+        self.follow_spool(io);
         self.links.refresh(io, &self.pool);
         self.distributor.refresh(&mut self.links, &self.inherited);
         self.finish_draining(io);
@@ -477,7 +591,10 @@ impl Sender {
     }
 
     /// Whether there is nothing left that is worth waiting for.
-    fn is_done(&self, policy: AckPolicy) -> bool {
+    fn is_done(&mut self, policy: AckPolicy) -> bool {
+        if self.spooling().is_some_and(|(spooler, queues)| !spooler.is_idle(&queues)) {
+            return false;
+        }
         let is_flushed = |link: &Link| link.is_empty() && self.unassigned.is_empty();
         // Without checks, a connection that works is used even if its server has been ejected.
         let has_checks = self.links.server_list().options.health.is_some();
@@ -492,8 +609,8 @@ impl Sender {
     fn set_timer(&mut self, io: &mut impl Io, policy: AckPolicy) {
         let is_waiting = !(self.waiters.is_empty() && self.unassigned.is_empty());
         let retries = match self.policy() {
-            // While no server serves, only a refresh can bring room.
-            QueuePolicy::Pause => is_waiting && self.links.is_serving(),
+            // While no server serves, only a refresh or a spool can bring room.
+            QueuePolicy::Pause => is_waiting && (self.links.is_serving() || self.has_spool()),
             QueuePolicy::DropNewest => is_waiting,
             // Another worker's frames may push out this one's.
             QueuePolicy::DropOldest => is_waiting || !self.links.all().all(Link::is_written),
@@ -503,7 +620,9 @@ impl Sender {
         }
         let deadlines =
             self.links.all().flat_map(|link| [link.deadline(), acks::next_check(link, policy)]);
-        if let Some(next) = deadlines.flatten().chain(self.retry_at).min() {
+        let spooler =
+            self.spooler.as_ref().and_then(|it| it.deadline(io.now(), self.links.is_serving()));
+        if let Some(next) = deadlines.chain([self.retry_at, spooler]).flatten().min() {
             self.wakeup.at(io, next);
         }
     }

@@ -35,6 +35,10 @@ impl Unassigned {
         &self.queue
     }
 
+    pub fn queue_mut(&mut self) -> &mut FrameQueue {
+        &mut self.queue
+    }
+
     /// How much more may wait here, on all workers together.
     pub fn room(&self, io: &impl Io, when_full: WhenFull) -> usize {
         let is_short = match when_full {
@@ -107,7 +111,9 @@ impl Unassigned {
         let mut tally = Tally::default();
         self.queue.offer(|batch| {
             let origin = |index| batch.origin(index);
-            distributor.assign(io, links, batch.frames(), origin, when_full, &mut tally)
+            links.with_lease(batch.lease(), |links| {
+                distributor.assign(io, links, batch.frames(), origin, when_full, &mut tally)
+            })
         });
         tally.commit(&self.pool);
         self.queue.publish(io);

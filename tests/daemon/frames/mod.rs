@@ -7,7 +7,7 @@ mod conversion;
 mod examples;
 mod failover;
 mod mirror;
-mod numbered;
+pub mod numbered;
 mod outages;
 mod persistent;
 mod pipe;
@@ -18,7 +18,7 @@ mod route_changes;
 mod routes;
 mod senders;
 mod shutdown;
-mod traffic;
+pub mod traffic;
 mod when_full;
 
 use crate::proxying::helpers::listener;

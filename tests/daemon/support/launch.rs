@@ -105,7 +105,13 @@ impl Launch {
         if self.configured {
             command.arg("-c").arg(dir.join(CONFIG));
         }
-        for inherited in ["RUST_LOG", "PIPEWRIGHT_CONFIG", "RUNTIME_DIRECTORY", "NOTIFY_SOCKET"] {
+        for inherited in [
+            "RUST_LOG",
+            "PIPEWRIGHT_CONFIG",
+            "RUNTIME_DIRECTORY",
+            "STATE_DIRECTORY",
+            "NOTIFY_SOCKET",
+        ] {
             command.env_remove(inherited);
         }
         command.args(self.arguments).env("DIR", dir).envs(self.environment).current_dir(dir);

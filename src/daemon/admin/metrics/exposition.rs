@@ -31,6 +31,7 @@ impl Collector for Snapshot {
         listeners(&mut encoder, &self.0)?;
         routes(&mut encoder, &self.0)?;
         upstreams(&mut encoder, &self.0)?;
+        spools(&mut encoder, &self.0)?;
         servers(&mut encoder, &self.0)
     }
 }
@@ -95,6 +96,19 @@ fn upstreams(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.gauge("upstream_queued_bytes", "Bytes waiting to be written.", |u| u.bytes_queued)?;
     all.counter("upstream_mirror_copies_ended", "Mirrored streams given up.", |u| u.mirror_copies_ended)?;
     all.counter("upstream_discarded_reply_bytes", "Replies read and dropped.", |u| u.reply_bytes_discarded)
+}
+
+#[rustfmt::skip]
+fn spools(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    let subjects = status.upstreams.iter().filter_map(|u| Some((vec![("upstream", &*u.name)], u.spool.as_ref()?)));
+    let mut all = LabelledItems { encoder, subjects: subjects.collect() };
+    all.gauge("spool_frames", "Frames in the spool's files.", |s| s.frames)?;
+    all.gauge("spool_bytes", "The size of the spool's files.", |s| s.bytes)?;
+    all.gauge("spool_limit_bytes", "The limit on the size of the spool's files.", |s| s.size)?;
+    all.seconds("spool_oldest_age_seconds", "How long the oldest frame has been spooled.", |s| s.oldest_age_seconds)?;
+    all.gauge("spool_full", "1 while frames find no room in the spool.", |s| s.full.into())?;
+    all.counter("spool_frames_recovered", "Frames found in the spool when it was opened.", |s| s.frames_recovered)?;
+    all.counter("spool_damaged_bytes", "Bytes of the spool's files that could not be read.", |s| s.bytes_damaged)
 }
 
 #[rustfmt::skip]

@@ -1,12 +1,14 @@
 //! An event loop that only records what it is asked to do.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use crate::engine::{AckState, ChannelId, Frames};
 use crate::stats::CloseReason;
 use crate::upstream::send::batch::Batch;
 use crate::upstream::send::io::{ConnectRequest, Io, LinkId, Output, Progress, SenderKey};
+use crate::upstream::spool::Waker;
 use crate::upstream::{ConnectHandle, Pool, Server};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +68,8 @@ pub struct FakeIo {
     pub is_poll_due: bool,
     /// Whether a timer or a flush has asked for the sender to be woken.
     pub is_wake_due: bool,
+    /// The same for a spool.
+    pub is_woken: Arc<AtomicBool>,
     pub woken_clients: Vec<ChannelId>,
 }
 
@@ -81,6 +85,7 @@ impl FakeIo {
             timers: Vec::new(),
             is_poll_due: false,
             is_wake_due: false,
+            is_woken: Arc::default(),
             woken_clients: Vec::new(),
         }
     }
@@ -222,6 +227,11 @@ impl Io for FakeIo {
 
     fn poll_at(&mut self, _: SenderKey, deadline: Instant) {
         self.timers.push(deadline);
+    }
+
+    fn waker(&self, _: SenderKey) -> Waker {
+        let is_woken = self.is_woken.clone();
+        Arc::new(move || is_woken.store(true, Relaxed))
     }
 
     fn poll_when_flushed(&mut self, _: SenderKey, channel: ChannelId) {

@@ -32,7 +32,11 @@ fn options(names: &str, keys: &str) -> UpstreamOptions {
 }
 
 fn protocol(framing: &str) -> ServerProtocol {
-    ServerProtocol { encoder: Some(framer(framing)), handlers: Arc::new(|_, _| {}) }
+    ServerProtocol {
+        encoder: Some(framer(framing)),
+        framer: framing.into(),
+        handlers: Arc::new(|_, _| {}),
+    }
 }
 
 /// Lines as a framer hands them on.

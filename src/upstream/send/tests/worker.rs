@@ -5,6 +5,7 @@ use std::cell::Cell;
 use std::io::ErrorKind;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Lines;
 use super::fake_io::{FakeIo, SocketState};
@@ -134,7 +135,8 @@ impl Worker {
     }
 
     pub fn end_turn(&mut self) -> bool {
-        if std::mem::take(&mut self.io.is_wake_due) | self.is_poll_requested.take() {
+        let is_woken = self.io.is_woken.swap(false, Relaxed);
+        if std::mem::take(&mut self.io.is_wake_due) | is_woken | self.is_poll_requested.take() {
             self.with_sender(Sender::wake);
         }
         let is_poll_due = std::mem::take(&mut self.io.is_poll_due);

@@ -1,0 +1,53 @@
+//! Gives each spool its folder.
+
+use std::collections::HashMap;
+use std::env;
+use std::path::{self, Path, PathBuf};
+
+use super::plan::UpstreamPlan;
+use super::settings::RuntimeOptions;
+use super::table::Table;
+use crate::document::{Node, Report};
+
+/// Sets the defaults of `state_dir` and of each `dir`.
+pub(super) fn locate(
+    runtime: &mut RuntimeOptions,
+    upstreams: &mut [Table<UpstreamPlan>],
+    root: Node,
+    report: &mut Report,
+) {
+    let is_faulty = root.get("runtime").is_some_and(|it| report.has_error_at(it, "state_dir"));
+    runtime.state_dir = runtime.state_dir.take().or_else(state_directory);
+    let mut users = HashMap::new();
+    for Table { plan: UpstreamPlan { name, options, .. }, node } in upstreams {
+        let (Some(spool), Some(node)) = (&mut options.spool, node.get("spool")) else { continue };
+        if spool.dir.is_none() && !is_faulty && !report.has_error_at(node, "dir") {
+            match default_folder(runtime.state_dir.as_deref(), name) {
+                Ok(folder) => spool.dir = Some(folder),
+                Err(message) => report.error(node.key_span(), message),
+            }
+        }
+        // Two spellings of one folder must compare equal, here and at a reload.
+        spool.dir = spool.dir.take().map(|dir| path::absolute(&dir).unwrap_or(dir));
+        if let Some(other) = spool.dir.clone().and_then(|dir| users.insert(dir, name.clone())) {
+            let message = format!("upstream `{other}` has its spool in this folder already");
+            report.error(node.span_of("dir"), message);
+        }
+    }
+}
+
+/// systemd joins several directories with colons.
+pub fn state_directory() -> Option<PathBuf> {
+    env::split_paths(&env::var_os("STATE_DIRECTORY")?).next().filter(|first| *first != *"")
+}
+
+fn default_folder(state_dir: Option<&Path>, upstream: &str) -> Result<PathBuf, String> {
+    if upstream.contains('/') || matches!(upstream, "." | "..") {
+        return Err(format!(
+            "`{upstream}` cannot be the name of a folder; give this spool a `dir`"
+        ));
+    }
+    let missing = "this spool has no folder; set its `dir`, or `state_dir` under [runtime], or the \
+                   environment variable STATE_DIRECTORY";
+    Ok(state_dir.ok_or(missing)?.join(upstream))
+}

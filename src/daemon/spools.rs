@@ -1,0 +1,135 @@
+//! The spools that this process has open. They are kept by folder, so that one can pass to an upstream
+//! of another name.
+
+use std::collections::BTreeMap;
+use std::path::{self, Path, PathBuf};
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::config::{Plan, UpstreamPlan};
+use crate::upstream::spool::{self, Account, Settings, Spool, SpoolOptions};
+use crate::upstream::{Pool, QueuePolicy};
+
+const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
+/// A start waits this long for the spools to be looked through. One that takes longer drains later.
+const RECOVERY_WAIT: Duration = Duration::from_secs(2);
+/// The last frames get this long to reach the disk, even if `shutdown_timeout` is over.
+const LEAST_CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
+
+#[derive(Default)]
+pub struct Spools {
+    open: BTreeMap<PathBuf, Arc<Spool>>,
+    closing: Vec<(Arc<Spool>, Receiver<()>)>,
+    recovering: Vec<Receiver<()>>,
+}
+
+impl Spools {
+    /// Locks the plan's folders. That changes nothing that is running.
+    pub fn open(&mut self, plan: &Plan) -> Result<(), String> {
+        for upstream in &plan.upstreams {
+            let Some((options, dir)) = spool_of(upstream) else { continue };
+            if self.open.contains_key(dir) {
+                continue;
+            }
+            self.closing.retain(|(spool, closed)| {
+                spool.path() != dir || !ends_by(closed, Instant::now() + OPEN_TIMEOUT)
+            });
+            let (name, shown) = (&upstream.name, dir.display());
+            let account = Account { upstream: name.clone(), counters: Arc::default() };
+            let spool = spool::open(dir, settings(upstream, options, account), OPEN_TIMEOUT)
+                .map_err(|why| format!("upstream `{name}` cannot use the spool {shown}: {why}"))?;
+            self.open.insert(dir.into(), spool);
+        }
+        Ok(())
+    }
+
+    /// Gives a pool the spool that its plan names, which has been opened.
+    pub fn attach(&mut self, pool: &Pool, plan: &UpstreamPlan) {
+        let spool = spool_of(plan).and_then(|(options, dir)| Some((options, self.open.get(dir)?)));
+        if let Some((options, spool)) = spool {
+            self.recovering.push(spool.configure(settings(plan, options, pool.account())));
+        }
+        pool.set_spool(spool.map(|(_, spool)| spool.clone()));
+    }
+
+    pub fn await_recovery(&mut self) {
+        let deadline = Instant::now() + RECOVERY_WAIT;
+        self.recovering.drain(..).for_each(|done| _ = ends_by(&done, deadline));
+    }
+
+    /// Unlocks the spools that no pool or sender uses any longer.
+    pub fn close_unused(&mut self) {
+        let closed = self.closing.extract_if(.., |(_, closed)| ends_by(closed, Instant::now()));
+        // Its senders may have put frames there since the reload.
+        closed.filter(|(spool, _)| spool.stats().frames > 0).for_each(|it| warn_of(it.0.path()));
+        let unused = self.open.extract_if(.., |_, spool| Arc::strong_count(spool) == 1);
+        self.closing.extend(unused.map(|(_, spool)| (spool.clone(), spool.close())));
+    }
+
+    /// Names each spool with frames that the plan does not use: those of earlier plans, and those in
+    /// `state_dir`.
+    pub fn warn_of_unused(&self, plan: &Plan) {
+        let used: Vec<PathBuf> =
+            plan.upstreams.iter().filter_map(spool_of).map(|it| it.1.into()).collect();
+        let mut found: Vec<_> = self.open.keys().cloned().collect();
+        let state_dir = plan.runtime.state_dir.as_ref().and_then(|dir| path::absolute(dir).ok());
+        if found.is_empty() && state_dir.is_none() {
+            return;
+        }
+        let search = move || {
+            found.extend(
+                state_dir.and_then(|dir| spool::find_spools(&dir).ok()).unwrap_or_default(),
+            );
+            found.sort();
+            found.dedup();
+            found
+                .iter()
+                .filter(|dir| !used.contains(dir) && spool::holds_frames(dir))
+                .for_each(|dir| warn_of(dir));
+        };
+        // A disk that hangs must not hold up a reload.
+        if let Err(error) = thread::Builder::new().name("spool-search".into()).spawn(search) {
+            tracing::warn!(%error, "cannot look for unused spools");
+        }
+    }
+
+    /// Waits until all is on disk. Call it once the senders have closed.
+    pub fn close(&mut self, deadline: Option<Instant>) {
+        let open = std::mem::take(&mut self.open).into_values();
+        self.closing.extend(open.map(|spool| (spool.clone(), spool.close())));
+        let least = Instant::now() + LEAST_CLOSE_TIMEOUT;
+        let deadline = deadline.map(|deadline| deadline.max(least));
+        for (spool, closed) in self.closing.drain(..) {
+            let has_closed =
+                deadline.map_or_else(|| closed.recv().is_err(), |it| ends_by(&closed, it));
+            let (dir, stats) = (spool.path().display(), spool.stats());
+            if !has_closed {
+                let frames = stats.frames_unwritten;
+                tracing::error!(%dir, frames, "the spool's disk does not answer, and unwritten frames are lost");
+            } else if stats.frames > 0 {
+                tracing::info!(%dir, frames = stats.frames, "spooled frames wait for the next start");
+            }
+        }
+    }
+}
+
+fn warn_of(unused: &Path) {
+    let dir = unused.display();
+    tracing::warn!(%dir, "no upstream has this spool; its frames are kept until it is the `dir` of one");
+}
+
+fn spool_of(upstream: &UpstreamPlan) -> Option<(&SpoolOptions, &Path)> {
+    let options = upstream.options.spool.as_ref()?;
+    Some((options, options.dir.as_deref()?))
+}
+
+fn settings(upstream: &UpstreamPlan, options: &SpoolOptions, account: Account) -> Settings {
+    let evicts = upstream.options.when_full == QueuePolicy::DropOldest;
+    Settings { size: options.size.0 as u64, sync: options.sync.0, evicts, account }
+}
+
+fn ends_by(done: &Receiver<()>, deadline: Instant) -> bool {
+    done.recv_timeout(deadline.duration_since(Instant::now())) != Err(RecvTimeoutError::Timeout)
+}

@@ -1,0 +1,157 @@
+//! The lanes of one sender, and which frames must wait behind which.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::backlog::Backlog;
+use super::disk::Disk;
+use super::route::is_unplaced;
+use crate::upstream::send::io::Io;
+use crate::upstream::send::link_set::LinkSet;
+use crate::upstream::spool::{Destination, Lane, Leftovers};
+
+pub struct Backlogs {
+    pub disk: Disk,
+    owner: u64,
+    /// Those of one destination are in the order of their lanes. No list is empty.
+    own: BTreeMap<Destination, VecDeque<Backlog>>,
+    leftovers: Arc<Leftovers>,
+    /// The first lane of each destination among the leftovers that are not its own.
+    others: BTreeMap<Destination, u64>,
+}
+
+impl Backlogs {
+    pub fn new(disk: Disk) -> Self {
+        let (own, others, leftovers) = Default::default();
+        Self { disk, owner: Lane::new_owner(), own, leftovers, others }
+    }
+
+    /// Whether no frame has to wait behind any in the spool.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.own.is_empty() && self.others.is_empty() && !self.leftovers.is_recovering
+    }
+
+    pub fn has_own(&self) -> bool {
+        !self.own.is_empty()
+    }
+
+    #[inline]
+    pub fn is_outdated(&self) -> bool {
+        !self.disk.spool.has_leftovers(&self.leftovers)
+    }
+
+    /// Catches up with the spool's leftovers. It takes all that it `claims` at once, so that the frames
+    /// of an earlier client stay on one connection.
+    pub fn follow(&mut self, claims: impl Fn(&Lane) -> bool) {
+        self.leftovers = self.disk.spool.leftovers();
+        self.others.clear();
+        // The spool may serve another upstream by now.
+        for lane in self.leftovers.lanes.iter().filter(|_| !self.disk.pool.is_removed()) {
+            if lane.owner().is_none() && claims(lane) && lane.claim(self.owner) {
+                let backlogs = self.own.entry(lane.destination.clone()).or_default();
+                let at = backlogs.partition_point(|it| it.lane.number < lane.number);
+                backlogs.insert(at, Backlog::new(lane.clone(), true, &self.disk));
+            } else if lane.owner() != Some(self.owner) && !lane.is_stranded() {
+                self.others.entry(lane.destination.clone()).or_insert(lane.number);
+            }
+        }
+    }
+
+    pub fn unclaimed(&self) -> impl Iterator<Item = &Lane> {
+        self.leftovers.lanes.iter().map(Arc::as_ref).filter(|lane| lane.owner().is_none())
+    }
+
+    /// Whether new frames for `destination` must be appended to a lane.
+    pub fn holds(&self, destination: &Destination, links: &LinkSet) -> bool {
+        self.own.contains_key(destination) || self.has_older(destination, u64::MAX, links)
+    }
+
+    /// The first backlog of `destination`, unless older frames lie in another lane.
+    pub fn next(
+        &mut self,
+        destination: &Destination,
+        links: &LinkSet,
+    ) -> Option<(&mut Backlog, &Disk)> {
+        let number = self.own.get(destination)?.front()?.lane.number;
+        if self.has_older(destination, number, links) {
+            return None;
+        }
+        Some((self.own.get_mut(destination)?.front_mut()?, &self.disk))
+    }
+
+    pub fn destinations(&self) -> Vec<Destination> {
+        self.own.keys().cloned().collect()
+    }
+
+    /// Where frames with no server of their own go if they are older than all others.
+    pub fn first_unplaced(&self, links: &LinkSet) -> Destination {
+        self.own.keys().find(|it| is_unplaced(it, links)).cloned().unwrap_or(Destination::Any)
+    }
+
+    /// The backlog to prepend to.
+    pub fn first(&mut self, destination: Destination) -> (&mut Backlog, &Disk) {
+        self.pick(destination, |_| true)
+    }
+
+    /// The backlog to append to.
+    pub fn filling(&mut self, destination: Destination) -> (&mut Backlog, &Disk) {
+        self.pick(destination, |backlog| !backlog.is_leftover)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Backlog> {
+        self.own.values().flatten()
+    }
+
+    pub fn for_each(&mut self, mut visit: impl FnMut(&mut Backlog, &Disk)) {
+        self.own.values_mut().flatten().for_each(|backlog| visit(backlog, &self.disk));
+    }
+
+    /// Forgets those of `destination` that have drained, and says whether there were any.
+    pub fn remove_empty(&mut self, destination: &Destination) -> bool {
+        let Some(backlogs) = self.own.get_mut(destination) else { return false };
+        let before = backlogs.len();
+        backlogs.retain(|backlog| !backlog.is_empty());
+        let after = backlogs.len();
+        if after == 0 {
+            self.own.remove(destination);
+        }
+        after < before
+    }
+
+    /// Leaves the backlogs that `is_left` picks to other senders.
+    pub fn leave(&mut self, io: &mut impl Io, is_left: impl Fn(&Backlog) -> bool) {
+        self.own.retain(|_, backlogs| {
+            while let Some(left) =
+                backlogs.iter().position(&is_left).and_then(|at| backlogs.remove(at))
+            {
+                left.leave(io, &self.disk);
+            }
+            !backlogs.is_empty()
+        });
+    }
+
+    fn pick(
+        &mut self,
+        destination: Destination,
+        is_fit: fn(&Backlog) -> bool,
+    ) -> (&mut Backlog, &Disk) {
+        let (backlogs, disk) = (self.own.entry(destination.clone()).or_default(), &self.disk);
+        let at = backlogs.iter().position(is_fit).unwrap_or_else(|| {
+            let lane = disk.spool.new_lane(destination, &disk.inherited.framer);
+            lane.claim(self.owner);
+            backlogs.push_back(Backlog::new(lane, false, disk));
+            backlogs.len() - 1
+        });
+        (&mut backlogs[at], disk)
+    }
+
+    /// Frames that were chosen for a server are older than those for which none was. If they have to be
+    /// placed again, those wait for them.
+    fn has_older(&self, destination: &Destination, number: u64, links: &LinkSet) -> bool {
+        self.others.get(destination).is_some_and(|&other| other < number)
+            || (*destination == Destination::Any
+                && (self.leftovers.is_recovering
+                    || self.own.keys().chain(self.others.keys()).any(|it| is_unplaced(it, links))))
+    }
+}

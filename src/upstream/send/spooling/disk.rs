@@ -1,0 +1,76 @@
+//! The spool as one sender uses it: in batches, whose framings are known only to this process.
+
+use std::sync::Arc;
+
+use crate::engine::FramingId;
+use crate::upstream::pool::Pool;
+use crate::upstream::send::batch::{Batch, Content};
+use crate::upstream::server_list::ServerProtocol;
+use crate::upstream::spool::{Account, Block, Destination, Framing, Lane, Spool, Waker};
+
+pub struct Disk {
+    pub spool: Arc<Spool>,
+    pub pool: Arc<Pool>,
+    pub inherited: ServerProtocol,
+    account: Account,
+    waker: Waker,
+}
+
+impl Disk {
+    pub fn new(
+        spool: Arc<Spool>,
+        pool: &Arc<Pool>,
+        inherited: &ServerProtocol,
+        waker: Waker,
+    ) -> Self {
+        spool.watch(&waker);
+        let (pool, inherited, account) = (pool.clone(), inherited.clone(), pool.account());
+        Self { spool, pool, inherited, account, waker }
+    }
+
+    pub fn append(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
+        self.spool.append(lane, &self.account, self.blocks(batches));
+    }
+
+    pub fn prepend(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
+        self.spool.prepend(lane, &self.account, self.blocks(batches));
+    }
+
+    pub fn read(&self, lane: &Arc<Lane>, ticket: u64) {
+        self.spool.read(lane, &self.account, ticket, &self.waker);
+    }
+
+    pub fn leave(&self, lane: &Arc<Lane>) {
+        self.spool.leave(lane, &self.account);
+    }
+
+    pub fn batch(&self, lane: &Lane, block: Block) -> Batch {
+        let server_list = self.pool.server_list();
+        let protocol = match &block.framing {
+            Framing::None => None,
+            Framing::Inherited => Some(&self.inherited),
+            Framing::Own(framer) => {
+                server_list.protocol.as_ref().filter(|it| *it.framer == **framer)
+            }
+        };
+        let framing = protocol.and_then(ServerProtocol::framing).unwrap_or(FramingId::BARE);
+        match lane.destination {
+            Destination::Only(_) => Batch::from_block(block, Content::Copies(framing)),
+            _ => Batch::from_block(block, Content::Frames(framing)),
+        }
+    }
+
+    fn blocks(&self, batches: Vec<Batch>) -> Vec<Block> {
+        let (server_list, now) = (self.pool.server_list(), Block::now());
+        let block = |batch: Batch| {
+            let id = Some(batch.frames().framing);
+            let framing = match &server_list.protocol {
+                _ if id == self.inherited.framing() => Framing::Inherited,
+                Some(own) if id == own.framing() => Framing::Own(own.framer.to_string()),
+                _ => Framing::None,
+            };
+            batch.into_block(framing, now)
+        };
+        batches.into_iter().filter(|batch| batch.count() > 0).map(block).collect()
+    }
+}

@@ -1,0 +1,275 @@
+//! The frames of one lane, in order: in segments, or in memory until they can be written.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::sync::Arc;
+
+use super::account::Account;
+use super::block::Block;
+use super::folder::{Folder, SegmentName};
+use super::lane::Lane;
+use super::lease::Lease;
+use super::record::{self, Label};
+use super::segment::Segment;
+use super::state::State;
+use super::summary::{Run, SUMMARY};
+use crate::stats::Dropped;
+
+/// Damage of a few sectors touches two records at most, which then hold under 1 MiB.
+const RECORD_SIZE: u64 = 384 << 10;
+/// Segments are numbered from the middle, since older frames can be put in front.
+const FIRST_NUMBER: u64 = 1 << 63;
+/// More numbers than the frames that are put in front at one time can need.
+const FRONT_NUMBERS: u64 = 1 << 24;
+
+enum Part {
+    Written(Segment),
+    /// With the number of its frames that are in the part before it already.
+    Unwritten(Block, usize),
+}
+
+impl Part {
+    fn segment(&self) -> Option<&Segment> {
+        match self {
+            Self::Written(segment) => Some(segment),
+            Self::Unwritten(..) => None,
+        }
+    }
+
+    fn unread(&self) -> u64 {
+        match self {
+            Self::Written(segment) => segment.unread(),
+            Self::Unwritten(block, written) => (block.spans.len() - written) as u64,
+        }
+    }
+}
+
+/// What an attempt to write a record came to.
+pub enum Written {
+    Nothing,
+    /// Its size, and the lease of a block that is now written whole.
+    Record(u64, Option<Arc<Lease>>),
+    /// It would take this much.
+    NoSpace(u64),
+}
+
+pub struct LaneStore {
+    pub lane: Arc<Lane>,
+    pub account: Account,
+    state: Arc<State>,
+    parts: VecDeque<Part>,
+    unwritten_parts: usize,
+    unwritten_size: usize,
+}
+
+impl LaneStore {
+    pub fn new(lane: Arc<Lane>, account: Account, state: &Arc<State>, found: Vec<Segment>) -> Self {
+        found.iter().for_each(|segment| state.add_to_files(segment.length(), segment.frames()));
+        Self {
+            lane,
+            account,
+            state: state.clone(),
+            parts: found.into_iter().map(Part::Written).collect(),
+            unwritten_parts: 0,
+            unwritten_size: 0,
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    pub fn has_unread(&self) -> bool {
+        self.parts.iter().any(|part| part.unread() > 0)
+    }
+
+    pub fn unread(&self) -> u64 {
+        self.parts.iter().map(Part::unread).sum()
+    }
+
+    /// When the oldest of the frames in its segments was spooled.
+    pub fn oldest(&self) -> Option<u64> {
+        self.parts.iter().find_map(Part::segment).map(Segment::time)
+    }
+
+    pub fn unwritten_size(&self) -> usize {
+        self.unwritten_size
+    }
+
+    /// Makes its frames those of an upstream that has not counted them yet.
+    pub fn set_account(&mut self, account: &Account) {
+        if !self.account.is(account) {
+            account.count_recovered(self.unread());
+            self.account = account.clone();
+        }
+    }
+
+    pub fn oldest_unwritten(&self) -> Option<u64> {
+        match &self.parts[self.first_unwritten()?] {
+            Part::Unwritten(block, _) => Some(block.time),
+            Part::Written(_) => None,
+        }
+    }
+
+    pub fn append(&mut self, blocks: Vec<Block>) {
+        self.note_unwritten(&blocks);
+        self.parts.extend(blocks.into_iter().map(|block| Part::Unwritten(block, 0)));
+    }
+
+    pub fn prepend(&mut self, blocks: Vec<Block>) {
+        self.note_unwritten(&blocks);
+        blocks.into_iter().rev().for_each(|block| self.parts.push_front(Part::Unwritten(block, 0)));
+    }
+
+    /// Writes the first of the unwritten frames as one record, if that takes at most `space`.
+    pub fn write(
+        &mut self,
+        folder: &mut Folder,
+        segment_size: u64,
+        space: u64,
+    ) -> io::Result<Written> {
+        let Some(mut at) = self.first_unwritten() else { return Ok(Written::Nothing) };
+        let before = at.checked_sub(1).and_then(|before| self.parts[before].segment());
+        let open = before.and_then(|it| Some((it.name, it.next_frame(segment_size)?)));
+        let (name, first) = open.unwrap_or_else(|| (self.new_name(at), 0));
+        let Part::Unwritten(block, written) = &self.parts[at] else { return Ok(Written::Nothing) };
+        let count = block.frames_within(*written, RECORD_SIZE.min(segment_size) as usize);
+        let Lane { destination, inherited, .. } = &*self.lane;
+        let label = Label { first, destination: destination.clone(), inherited: inherited.clone() };
+        let frames = *written..written + count;
+        let (head, data) = record::encode(label, block, frames.clone(), name.salt)?;
+        let size = (head.len() + data.len() + if open.is_some() { 0 } else { SUMMARY }) as u64;
+        if size > space {
+            return Ok(Written::NoSpace(size));
+        }
+        let data = data.len();
+        if open.is_none() {
+            self.parts.insert(at, Part::Written(Segment::create(folder, name, block.time)?));
+            at += 1;
+        }
+        let mut pair = self.parts.range_mut(at - 1..=at);
+        let (Some(Part::Written(segment)), Some(Part::Unwritten(block, written))) =
+            (pair.next(), pair.next())
+        else {
+            return Ok(Written::Nothing);
+        };
+        let data = &block.data[block.spans[frames.start].wire().start..][..data];
+        if let Err(error) = segment.append(folder, (&head, data), count) {
+            self.remove_if_released(at - 1, folder);
+            return Err(error);
+        }
+        *written = frames.end;
+        let is_whole = frames.end == block.spans.len();
+        self.state.add_to_files(size, count as u64);
+        Ok(Written::Record(size, is_whole.then(|| self.take_unwritten(at)?.lease).flatten()))
+    }
+
+    /// The next frames, or none if all have been read. `lease` makes the lease for those of a segment.
+    pub fn read(
+        &mut self,
+        folder: &mut Folder,
+        lease: impl FnOnce(SegmentName, Run, u64) -> Lease,
+    ) -> io::Result<Vec<Block>> {
+        while let Some(at) = self.parts.iter().position(|part| part.unread() > 0) {
+            let Part::Written(segment) = &mut self.parts[at] else {
+                return Ok(self.take_unwritten(at).into_iter().collect());
+            };
+            let read = segment.read(folder, &mut |damage| {
+                self.state.take_from_files(0, damage.frames);
+                self.account.count_damage(damage);
+            });
+            let Some(mut read) = read? else {
+                self.remove_if_released(at, folder);
+                continue;
+            };
+            let lease = Arc::new(lease(segment.name, read.run, segment.time()));
+            read.blocks.iter_mut().for_each(|block| block.lease = Some(lease.clone()));
+            return Ok(read.blocks);
+        }
+        Ok(Vec::new())
+    }
+
+    /// Does nothing if the segment has been evicted.
+    pub fn release(&mut self, folder: &mut Folder, name: SegmentName, run: Run) -> io::Result<()> {
+        // Segments that have been read lie at the front, or behind a few that were put there since.
+        let found = self.parts.iter_mut().enumerate().find_map(|(at, part)| match part {
+            Part::Written(segment) if segment.name == name => Some((at, segment)),
+            _ => None,
+        });
+        let Some((at, segment)) = found else { return Ok(()) };
+        let frames = run.frames.end - run.frames.start;
+        self.state.take_from_files(0, frames);
+        segment.release(run);
+        if segment.frames() > 0 {
+            return segment.write_summary(folder);
+        }
+        self.remove_if_released(at, folder);
+        Ok(())
+    }
+
+    /// Removes the oldest segment. Those of its frames that have been read are still in memory.
+    pub fn evict_segment(&mut self, folder: &mut Folder, reason: Dropped) {
+        if let Some(at) = self.parts.iter().position(|part| part.segment().is_some()) {
+            self.account.count_dropped(reason, self.parts[at].unread());
+            self.remove_segment(at, folder);
+        }
+    }
+
+    /// Removes the first of the unwritten blocks.
+    pub fn pop_unwritten(&mut self) -> Option<Block> {
+        self.take_unwritten(self.first_unwritten()?)
+    }
+
+    fn note_unwritten(&mut self, blocks: &[Block]) {
+        self.unwritten_parts += blocks.len();
+        self.unwritten_size += blocks.iter().map(Block::size).sum::<usize>();
+    }
+
+    /// They lie at the back, and at times near the front. The segments between are not visited.
+    fn first_unwritten(&self) -> Option<usize> {
+        let is_unwritten = |part: &Part| part.segment().is_none();
+        let at_back = self.parts.iter().rev().take_while(|part| is_unwritten(part)).count();
+        match self.unwritten_parts {
+            0 => None,
+            all if all == at_back => Some(self.parts.len() - at_back),
+            _ => self.parts.iter().position(is_unwritten),
+        }
+    }
+
+    /// Returns those of its frames that are not written.
+    fn take_unwritten(&mut self, at: usize) -> Option<Block> {
+        let Part::Unwritten(mut block, written) = self.parts.remove(at)? else { return None };
+        self.unwritten_parts -= 1;
+        self.unwritten_size -= block.size();
+        self.state.take_from_memory(&block);
+        block.discard_first(written);
+        Some(block)
+    }
+
+    /// For a segment that goes in before the part at `at`.
+    fn new_name(&self, at: usize) -> SegmentName {
+        let before = self.parts.range(..at).rev().find_map(Part::segment);
+        let number = match (before, self.parts.range(at..).find_map(Part::segment)) {
+            (Some(before), _) => before.name.number.saturating_add(1),
+            (None, Some(after)) => after.name.number.saturating_sub(FRONT_NUMBERS),
+            (None, None) => FIRST_NUMBER,
+        };
+        SegmentName { lane: self.lane.number, number, salt: RandomState::new().hash_one(number) }
+    }
+
+    fn remove_if_released(&mut self, at: usize, folder: &mut Folder) {
+        if self.parts[at].segment().is_some_and(|segment| segment.frames() == 0) {
+            self.remove_segment(at, folder);
+        }
+    }
+
+    fn remove_segment(&mut self, at: usize, folder: &mut Folder) {
+        let Some(Part::Written(segment)) = self.parts.remove(at) else { return };
+        self.state.take_from_files(segment.length(), segment.frames());
+        if let Err(error) = folder.remove(segment.name) {
+            let (upstream, file) = (&self.account.upstream, folder.path_of(segment.name));
+            tracing::warn!(upstream, file = %file.display(), %error, "cannot remove a spool file");
+        }
+    }
+}

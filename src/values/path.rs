@@ -1,0 +1,22 @@
+//! Paths of folders.
+
+use std::path::PathBuf;
+
+use serde::Deserializer;
+
+use super::address::expand_variables;
+use super::text::parse_text;
+
+/// For `deserialize_with`: a path, whose variables are expanded.
+pub fn folder_path<'de, D: Deserializer<'de>>(from: D) -> Result<Option<PathBuf>, D::Error> {
+    parse_text(from, "a path such as \"/var/lib/pipewright\"", |text| {
+        match expand_variables(text)? {
+            path if path.is_empty() => Err("this cannot be empty".into()),
+            path if path.contains(char::is_control) => {
+                Err("a path cannot hold a control character".into())
+            }
+            path if path.starts_with('~') => Err("`~` is not expanded; write `${HOME}`".into()),
+            path => Ok(Some(path.into())),
+        }
+    })
+}
