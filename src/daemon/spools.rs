@@ -14,7 +14,7 @@ use crate::upstream::{Pool, QueuePolicy};
 
 const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A start waits this long for the spools to be looked through. One that takes longer drains later.
-const RECOVERY_WAIT: Duration = Duration::from_secs(2);
+const RECOVERY_WAIT: Duration = Duration::from_secs(5);
 /// The last frames get this long to reach the disk, even if `shutdown_timeout` is over.
 const LEAST_CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
 
@@ -49,7 +49,9 @@ impl Spools {
     pub fn attach(&mut self, pool: &Pool, plan: &UpstreamPlan) {
         let spool = spool_of(plan).and_then(|(options, dir)| Some((options, self.open.get(dir)?)));
         if let Some((options, spool)) = spool {
-            self.recovering.push(spool.configure(settings(plan, options, pool.account())));
+            let is_new = pool.spool().is_none_or(|known| !Arc::ptr_eq(&known, spool));
+            let configured = spool.configure(settings(plan, options, pool.account()));
+            self.recovering.extend(is_new.then_some(configured));
         }
         pool.set_spool(spool.map(|(_, spool)| spool.clone()));
     }

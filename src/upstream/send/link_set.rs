@@ -75,11 +75,27 @@ impl LinkSet {
         self.active.iter().zip(&self.serves).filter(|(_, serves)| **serves).map(|(link, _)| link)
     }
 
+    /// Whether a link that serves has its connection.
+    #[inline]
+    pub fn is_connected(&self) -> bool {
+        self.serving().any(|link| link.channel().is_some())
+    }
+
     /// Whether an active link writes what it is given, now or once its first connect has ended. A
     /// backup still gets the copies that it was given while it served.
     pub fn is_usable(&self, index: usize) -> bool {
         let link = &self.active[index];
         self.serves[index] || (link.server().is_up() && !link.is_lost())
+    }
+
+    pub fn has_spool(&self) -> bool {
+        self.has_spool
+    }
+
+    /// Whether it has a link, active or draining, to the server of this identity.
+    pub fn has_link_to(&self, identity: &str) -> bool {
+        self.position(identity).is_some()
+            || self.draining.iter().any(|link| link.server().identity() == identity)
     }
 
     pub fn set_has_spool(&mut self, has_spool: bool) {

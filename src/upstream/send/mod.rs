@@ -27,6 +27,7 @@ mod loop_io;
 mod overflow;
 mod producer;
 mod producers;
+mod queues;
 mod reconnect;
 mod registry;
 mod sender;

@@ -94,6 +94,8 @@ pub struct Folder {
     _lock: Option<File>,
     unsynced: HashSet<SegmentName>,
     has_unsynced_names: bool,
+    /// Its own name is synced with its first segment, so that a start need not wait for the disk.
+    is_new: bool,
 }
 
 impl Folder {
@@ -103,15 +105,11 @@ impl Folder {
         list_supported(path)?;
         let lock = lock(private().create(true).open(path.join(LOCK))?)?;
         let Listing { version, segments } = list_supported(path)?;
-        if version != Some(VERSION) {
+        let is_new = version != Some(VERSION);
+        if is_new {
             private().create(true).open(path.join(format!("{VERSION_PREFIX}{VERSION}")))?;
-            File::open(path)?.sync_all()?;
-            // The folder may be new too. Its parent need not be readable.
-            if let Ok(parent) = File::open(path.join("..")) {
-                let _ = parent.sync_all();
-            }
         }
-        Ok((Self::new(path, Some(lock)), segments))
+        Ok((Self { is_new, ..Self::new(path, Some(lock)) }, segments))
     }
 
     /// For a command. It makes no file, since it may not run as the daemon's user.
@@ -124,7 +122,13 @@ impl Folder {
     }
 
     fn new(path: &Path, _lock: Option<File>) -> Self {
-        Self { path: path.into(), _lock, unsynced: HashSet::new(), has_unsynced_names: false }
+        Self {
+            path: path.into(),
+            _lock,
+            unsynced: HashSet::new(),
+            has_unsynced_names: false,
+            is_new: false,
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -178,6 +182,12 @@ impl Folder {
         if self.has_unsynced_names {
             unless_missing(File::open(&self.path).and_then(|folder| folder.sync_all()))?;
             self.has_unsynced_names = false;
+        }
+        // The parent need not be readable.
+        if std::mem::take(&mut self.is_new)
+            && let Ok(parent) = File::open(self.path.join(".."))
+        {
+            parent.sync_all()?;
         }
         Ok(())
     }

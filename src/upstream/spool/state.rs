@@ -15,6 +15,7 @@ use crate::upstream::gauge::Gauge;
 
 /// The most that waits in memory for the disk, on all workers together.
 pub const MEMORY: usize = 16 << 20;
+const SEGMENT_OVERHEAD: u64 = 1024;
 /// A disk that takes longer than this for one step is no longer worth pausing clients for.
 const HUNG: Duration = Duration::from_secs(2);
 /// A spool that drains while clients wait is full again and again, and that counts as once.
@@ -125,8 +126,7 @@ impl State {
 
     /// The space that the files, and the frames on their way there, leave under `limit`.
     pub fn space_under(&self, limit: u64) -> usize {
-        let used = self.bytes.load(Relaxed) + self.memory() as u64;
-        usize::try_from(limit.saturating_sub(used)).unwrap_or(usize::MAX / 2)
+        self.capacity_under(limit).saturating_sub(self.memory())
     }
 
     pub fn add_to_files(&self, bytes: u64, frames: u64) {
@@ -165,9 +165,9 @@ impl State {
     }
 
     pub fn can_take(&self, bytes: usize) -> bool {
-        let (settings, bytes) = (self.settings.load(), (self.memory() + bytes) as u64);
-        let fits = settings.evicts || self.bytes.load(Relaxed) + bytes <= settings.size;
-        bytes == 0 || (fits && !self.is_failing.load(Relaxed))
+        let settings = self.settings.load();
+        let fits = settings.evicts || self.capacity_under(settings.size) >= self.memory() + bytes;
+        self.memory() + bytes == 0 || (fits && !self.is_failing.load(Relaxed))
     }
 
     pub fn set_busy(&self, is_busy: bool) {
@@ -225,6 +225,14 @@ impl State {
             bytes_unwritten: self.memory() as u64,
             frames_unwritten: (self.gathered.frames() + self.unwritten.frames()) as u64,
         }
+    }
+
+    /// The frames that can be added to the files. Each segment also holds a summary, and the heads of
+    /// its records.
+    fn capacity_under(&self, limit: u64) -> usize {
+        let free = limit.saturating_sub(self.bytes.load(Relaxed));
+        let segments = free / self.settings.load().segment_size() + 2;
+        usize::try_from(free.saturating_sub(segments * SEGMENT_OVERHEAD)).unwrap_or(usize::MAX / 2)
     }
 
     fn is_hung(&self) -> bool {

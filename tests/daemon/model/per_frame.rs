@@ -1,5 +1,5 @@
 //! `per = "frame"`. Each frame arrives once and unaltered, or is counted as dropped, or was written
-//! to the server that is killed. With `resend`, a frame may arrive twice, and a dark server costs none.
+//! to the server that is killed. With `resend` or a spool, a frame may arrive twice, and a dark server costs none.
 //! In scenarios without server faults, order is checked too.
 
 use std::collections::{HashMap, HashSet};
@@ -32,6 +32,7 @@ pub fn scenarios(sockets: &Path) -> impl Iterator<Item = Box<dyn Scenario>> {
         Route::all("faulty", &fronts, &[Tcp, Unix], &[Framed, Converted]),
         Route::all("dark", &[Tcp, Udp], &[Tcp], &[Framed]),
         Route::all("resend", &[Tcp, Local], &[Tcp], &[Converted]),
+        Route::all("spooled", &[Tcp, Udp], &[Tcp], &[Framed, Converted]),
     ];
     routes.concat().into_iter().map(|route| {
         let start = |nth| Collector::start(route, &sockets.join(format!("{}-{nth}", route.name())));
@@ -56,11 +57,11 @@ impl PerFrame {
     }
 
     fn goes_dark(&self) -> bool {
-        matches!(self.route.kind, "dark" | "resend")
+        matches!(self.route.kind, "dark" | "resend" | "spooled")
     }
 
     fn resends(&self) -> bool {
-        self.route.kind == "resend"
+        matches!(self.route.kind, "resend" | "spooled")
     }
 
     /// The most frames per sender, and the longest frame. For UDP servers, a round must fit in a
@@ -144,7 +145,14 @@ impl Scenario for PerFrame {
         servers.retain(|&server| {
             !self.has_server_faults() || server == self.collectors[0].address || rng.bool()
         });
+        let spool = match self.route.kind {
+            "spooled" => {
+                format!("spool = {{ size = '{}MiB', dir = '{}' }}\n", rng.u8(32..35), self.name())
+            }
+            _ => String::new(),
+        };
         self.route.config("frame", &servers, rng)
+            + &spool
             + if self.goes_dark() { "socket.ack_timeout = '500ms'\n" } else { "" }
             + if self.resends() { "resend = true\n" } else { "" }
             + ["", "queue = '64KiB'\n"][rng.usize(..2)]

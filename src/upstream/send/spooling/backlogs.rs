@@ -1,11 +1,13 @@
 //! The lanes of one sender, and which frames must wait behind which.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::backlog::Backlog;
 use super::disk::Disk;
 use super::route::is_unplaced;
+use crate::upstream::send::batch::Batch;
 use crate::upstream::send::io::Io;
 use crate::upstream::send::link_set::LinkSet;
 use crate::upstream::spool::{Destination, Lane, Leftovers};
@@ -16,8 +18,8 @@ pub struct Backlogs {
     /// Those of one destination are in the order of their lanes. No list is empty.
     own: BTreeMap<Destination, VecDeque<Backlog>>,
     leftovers: Arc<Leftovers>,
-    /// The first lane of each destination among the leftovers that are not its own.
-    others: BTreeMap<Destination, u64>,
+    /// The first and the last lane of each destination among the leftovers that are not its own.
+    others: BTreeMap<Destination, RangeInclusive<u64>>,
 }
 
 impl Backlogs {
@@ -53,7 +55,11 @@ impl Backlogs {
                 let at = backlogs.partition_point(|it| it.lane.number < lane.number);
                 backlogs.insert(at, Backlog::new(lane.clone(), true, &self.disk));
             } else if lane.owner() != Some(self.owner) && !lane.is_stranded() {
-                self.others.entry(lane.destination.clone()).or_insert(lane.number);
+                let numbers = self
+                    .others
+                    .entry(lane.destination.clone())
+                    .or_insert(lane.number..=lane.number);
+                *numbers = *numbers.start()..=lane.number;
             }
         }
     }
@@ -89,14 +95,30 @@ impl Backlogs {
         self.own.keys().find(|it| is_unplaced(it, links)).cloned().unwrap_or(Destination::Any)
     }
 
-    /// The backlog to prepend to.
-    pub fn first(&mut self, destination: Destination) -> (&mut Backlog, &Disk) {
-        self.pick(destination, |_| true)
+    /// For frames that are older than all those of `destination`.
+    pub fn prepend(&mut self, io: &mut impl Io, destination: Destination, batches: Vec<Batch>) {
+        if !batches.is_empty() {
+            let (backlog, disk) = self.first(destination);
+            backlog.prepend(io, disk, batches);
+        }
     }
 
-    /// The backlog to append to.
+    /// The backlog that is drained first.
+    pub fn first(&mut self, destination: Destination) -> (&mut Backlog, &Disk) {
+        let is_missing = !self.own.contains_key(&destination);
+        let (backlogs, disk) = self.list(destination, is_missing);
+        (&mut backlogs[0], disk)
+    }
+
+    /// The backlog to append to. It lies behind every leftover, since the frames may have come from
+    /// another leftover of the same client.
     pub fn filling(&mut self, destination: Destination) -> (&mut Backlog, &Disk) {
-        self.pick(destination, |backlog| !backlog.is_leftover)
+        let last_other = self.others.get(&destination).map(|numbers| *numbers.end());
+        let last = self.own.get(&destination).and_then(VecDeque::back);
+        let is_missing = last.is_none_or(|it| it.is_leftover || Some(it.lane.number) < last_other);
+        let (backlogs, disk) = self.list(destination, is_missing);
+        let last = backlogs.len() - 1;
+        (&mut backlogs[last], disk)
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Backlog> {
@@ -119,37 +141,38 @@ impl Backlogs {
         after < before
     }
 
-    /// Leaves the backlogs that `is_left` picks to other senders.
+    /// Leaves the backlogs that `is_left` picks to other senders. Those for any server go last, so that
+    /// whoever claims one sees the older frames too.
     pub fn leave(&mut self, io: &mut impl Io, is_left: impl Fn(&Backlog) -> bool) {
-        self.own.retain(|_, backlogs| {
+        for backlogs in self.own.values_mut().rev() {
             while let Some(left) =
                 backlogs.iter().position(&is_left).and_then(|at| backlogs.remove(at))
             {
                 left.leave(io, &self.disk);
             }
-            !backlogs.is_empty()
-        });
+        }
+        self.own.retain(|_, backlogs| !backlogs.is_empty());
     }
 
-    fn pick(
+    /// The backlogs of `destination`, with a new one at the end if it `adds_one`.
+    fn list(
         &mut self,
         destination: Destination,
-        is_fit: fn(&Backlog) -> bool,
-    ) -> (&mut Backlog, &Disk) {
+        adds_one: bool,
+    ) -> (&mut VecDeque<Backlog>, &Disk) {
         let (backlogs, disk) = (self.own.entry(destination.clone()).or_default(), &self.disk);
-        let at = backlogs.iter().position(is_fit).unwrap_or_else(|| {
+        if adds_one {
             let lane = disk.spool.new_lane(destination, &disk.inherited.framer);
             lane.claim(self.owner);
             backlogs.push_back(Backlog::new(lane, false, disk));
-            backlogs.len() - 1
-        });
-        (&mut backlogs[at], disk)
+        }
+        (backlogs, disk)
     }
 
     /// Frames that were chosen for a server are older than those for which none was. If they have to be
     /// placed again, those wait for them.
     fn has_older(&self, destination: &Destination, number: u64, links: &LinkSet) -> bool {
-        self.others.get(destination).is_some_and(|&other| other < number)
+        self.others.get(destination).is_some_and(|others| *others.start() < number)
             || (*destination == Destination::Any
                 && (self.leftovers.is_recovering
                     || self.own.keys().chain(self.others.keys()).any(|it| is_unplaced(it, links))))

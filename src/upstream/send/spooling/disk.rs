@@ -29,11 +29,11 @@ impl Disk {
     }
 
     pub fn append(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
-        self.spool.append(lane, &self.account, self.blocks(batches));
+        self.spool.append(lane, &self.account, self.blocks(lane, batches));
     }
 
     pub fn prepend(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
-        self.spool.prepend(lane, &self.account, self.blocks(batches));
+        self.spool.prepend(lane, &self.account, self.blocks(lane, batches));
     }
 
     pub fn read(&self, lane: &Arc<Lane>, ticket: u64) {
@@ -60,12 +60,15 @@ impl Disk {
         }
     }
 
-    fn blocks(&self, batches: Vec<Batch>) -> Vec<Block> {
+    fn blocks(&self, lane: &Lane, batches: Vec<Batch>) -> Vec<Block> {
         let (server_list, now) = (self.pool.server_list(), Block::now());
+        // A leftover that inherited no framer can be claimed by a sender that does.
+        let inherited =
+            self.inherited.framing().filter(|_| lane.inherited == self.inherited.framer);
         let block = |batch: Batch| {
             let id = Some(batch.frames().framing);
             let framing = match &server_list.protocol {
-                _ if id == self.inherited.framing() => Framing::Inherited,
+                _ if id == inherited => Framing::Inherited,
                 Some(own) if id == own.framing() => Framing::Own(own.framer.to_string()),
                 _ => Framing::None,
             };

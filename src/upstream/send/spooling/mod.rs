@@ -12,7 +12,7 @@ mod disk;
 mod placing;
 mod route;
 mod spooler;
+mod transfer;
 
 pub use departure::Stage;
-pub use placing::Queues;
 pub use spooler::Spooler;

@@ -8,19 +8,10 @@ use crate::engine::Frames;
 use crate::upstream::hashing::Slot;
 use crate::upstream::send::accounting::Tally;
 use crate::upstream::send::batch::size_of_frames;
-use crate::upstream::send::distributor::Distributor;
 use crate::upstream::send::io::Io;
-use crate::upstream::send::link_set::LinkSet;
 use crate::upstream::send::overflow::WhenFull;
-use crate::upstream::send::unassigned::Unassigned;
+use crate::upstream::send::queues::Queues;
 use crate::upstream::spool::{Lease, Room, Spool};
-
-/// The parts of a sender that hold and place frames in memory.
-pub struct Queues<'a> {
-    pub links: &'a mut LinkSet,
-    pub distributor: &'a mut Distributor,
-    pub unassigned: &'a mut Unassigned,
-}
 
 /// How some frames may use the spool.
 #[derive(Clone, Copy)]
@@ -69,10 +60,10 @@ impl Placing<'_> {
         &self,
         io: &mut impl Io,
         backlogs: &mut Backlogs,
-        links: &mut LinkSet,
-        distributor: &mut Distributor,
+        queues: &mut Queues,
         tally: &mut Tally,
     ) -> usize {
+        let Queues { links, distributor, .. } = queues;
         let options = links.server_list().options.clone();
         let mut diverted = Vec::new();
         if has_owners(&options) {

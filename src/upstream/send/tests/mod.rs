@@ -7,6 +7,7 @@ mod link;
 mod outages;
 mod sender;
 mod simulation;
+mod spool_simulation;
 mod when_full;
 mod worker;
 
