@@ -24,6 +24,7 @@ pub enum Workload {
     Hash,
     Shard,
     Rules,
+    Spool,
 }
 
 /// A ratio to reach against the best of some peers. With none, it is against pipewright's own
@@ -46,6 +47,7 @@ impl Workload {
             Self::Hash => Job::Frames(FrameJob::graphite(Choice::Hash)),
             Self::Shard => Job::Frames(FrameJob::graphite(Choice::CarbonRing)),
             Self::Rules => Job::Frames(FrameJob::graphite(Choice::Rules(Rules::FIFTY_MISSES))),
+            Self::Spool => Job::Spool,
         }
     }
 
@@ -61,6 +63,7 @@ impl Workload {
             Self::Hash => (0.75, &[]),
             Self::Shard => (25.0, &[Kind::Carbon]),
             Self::Rules => (60.0, &[Kind::Carbon]),
+            Self::Spool => (8.0, &[Kind::Rsyslog]),
         };
         Target { ratio, peers }
     }
@@ -95,6 +98,7 @@ impl Workload {
                 (Self::Bulk, Kind::Nginx) => "default buffer",
                 (Self::Churn, Kind::Nginx) => "with half-close",
                 (Self::Lines, Kind::Netty) => "a write for each line",
+                (Self::Spool, Kind::Rsyslog) => "spilling to disk",
                 _ => continue,
             };
             candidates.push(Candidate {
@@ -207,4 +211,17 @@ pub fn latencies(comparisons: &[Comparison]) -> String {
         table += &format!("| {} | {p50} | {p99} |\n", outcome.candidate.label());
     }
     table
+}
+
+/// The table of what each server had written at the end of the outage, if the spool workload ran.
+pub fn lines_on_disk(comparisons: &[Comparison]) -> String {
+    let Some(spool) = comparisons.iter().find(|each| each.workload == Workload::Spool) else {
+        return String::new();
+    };
+    let row = |outcome: &Outcome| {
+        let lines = outcome.median_of(|sample| sample.lines_on_disk).unwrap_or_default();
+        format!("| {} | {lines:.0} |\n", outcome.candidate.label())
+    };
+    let rows: String = spool.outcomes.iter().map(row).collect();
+    format!("\n| Outage of spool | Lines on disk |\n|---|--:|\n{rows}")
 }

@@ -1,5 +1,5 @@
-//! Measures pipewright beside HAProxy, nginx, Netty and carbon-c-relay. docs/performance.md has the
-//! method.
+//! Measures pipewright beside HAProxy, nginx, Netty, carbon-c-relay and rsyslog. docs/performance.md
+//! has the method.
 
 mod chart;
 mod comparison;
@@ -8,6 +8,7 @@ mod graphite;
 mod load;
 mod machine;
 mod measure;
+mod outage;
 mod process;
 mod report;
 mod scaling;
@@ -28,7 +29,7 @@ use servers::{Kind, Server};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Measures pipewright beside HAProxy, nginx, Netty and carbon-c-relay, on loopback.
+/// Measures pipewright beside HAProxy, nginx, Netty, carbon-c-relay and rsyslog, on loopback.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {
@@ -135,6 +136,7 @@ fn run(options: Options) -> Result<()> {
         }
     }
     print!("{}", comparison::latencies(&comparisons));
+    print!("{}", comparison::lines_on_disk(&comparisons));
     let in_target = || Path::new(env!("CARGO_TARGET_TMPDIR")).with_file_name("peers.svg");
     let path = options.chart.unwrap_or_else(in_target);
     std::fs::write(&path, chart::draw(&comparisons))

@@ -3,12 +3,12 @@
 use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
-use crate::Result;
 use crate::load::{self, Load};
 use crate::machine::Machine;
-use crate::process::Process;
-use crate::scenario::{Addresses, Job, Threads};
+use crate::process::{self, Process};
+use crate::scenario::{Addresses, FrameJob, Job, Threads};
 use crate::servers::{Kind, Server, Tuning};
+use crate::{Result, outage, report};
 
 const WARM_UP: Duration = Duration::from_millis(200);
 /// The JVM's warm-up comes in passes, so that the code for a pause in the load is compiled too.
@@ -41,6 +41,14 @@ impl Candidate<'_> {
     fn keeps_its_process(&self) -> bool {
         self.server.kind == Kind::Netty && !matches!(self.job, Job::IdleMemory)
     }
+
+    fn spawn(&self, addresses: &Addresses, machine: &Machine) -> Result<Process> {
+        let Self { server, job, threads, tuning, .. } = *self;
+        let directory =
+            if job.has_spool() { process::directory_on_disk()? } else { tempfile::tempdir()? };
+        let command = server.command(job, threads, tuning, addresses, directory.path())?;
+        Process::spawn(&command, directory, &machine.server_cpus(threads.workers))
+    }
 }
 
 /// The result of one turn.
@@ -53,6 +61,8 @@ pub struct Sample {
     pub busy: Option<f64>,
     pub p50: Option<f64>,
     pub p99: Option<f64>,
+    /// At the end of an outage.
+    pub lines_on_disk: Option<f64>,
 }
 
 pub struct Outcome<'a> {
@@ -110,6 +120,12 @@ impl Method<'_> {
     }
 
     fn take_turn(&self, candidate: &Candidate, kept: &mut Option<Session>) -> Result<Sample> {
+        if let Job::Spool = candidate.job {
+            let addresses = Addresses::allocate(candidate.job)?;
+            let mut process = candidate.spawn(&addresses, self.machine)?;
+            let sample = outage::sample(candidate.server, &mut process, &addresses);
+            return process.explain(sample);
+        }
         let mut session =
             kept.take().map_or_else(|| Session::start(candidate, self.machine), Ok)?;
         let sample = session.sample(candidate.job, self.turn);
@@ -126,7 +142,7 @@ impl Method<'_> {
         let started = Instant::now();
         let sample = session.sample(candidate.job, duration);
         let sample = session.process.explain(sample)?;
-        eprintln!("{}", crate::report::figure(candidate.job, sample.figure));
+        eprintln!("{}", report::figure(candidate.job, sample.figure));
         std::thread::sleep(duration.saturating_sub(started.elapsed()));
         Ok(())
     }
@@ -149,16 +165,7 @@ impl Session {
         let addresses = Addresses::allocate(candidate.job)?;
         // The backends listen first, for a server that connects to them as it starts.
         let load = load::prepare(candidate.job, &addresses)?;
-        let directory = tempfile::tempdir()?;
-        let command = candidate.server.command(
-            candidate.job,
-            candidate.threads,
-            candidate.tuning,
-            &addresses,
-            directory.path(),
-        )?;
-        let process =
-            Process::spawn(&command, directory, &machine.server_cpus(candidate.threads.workers))?;
+        let process = candidate.spawn(&addresses, machine)?;
         let mut session = Self { process, load };
         let warm = session.warm_up(candidate, &addresses);
         session.process.explain(warm)?;
@@ -181,6 +188,7 @@ impl Session {
         match job {
             Job::IdleMemory => self.memory_per_connection(),
             Job::IdleCpu { .. } => self.cpu_while_idle(turn),
+            Job::Frames(FrameJob { idle_spool: true, .. }) => self.work_without_disk(turn),
             _ => self.work_per_cpu_second(turn),
         }
     }
@@ -196,7 +204,17 @@ impl Session {
             busy: Some(cpu.div_duration_f64(elapsed)),
             p50: percentile(50).map(Duration::as_secs_f64),
             p99: percentile(99).map(Duration::as_secs_f64),
+            lines_on_disk: None,
         })
+    }
+
+    fn work_without_disk(&mut self, turn: Duration) -> Result<Sample> {
+        let before = self.process.bytes_written_to_files()?;
+        let sample = self.work_per_cpu_second(turn)?;
+        match self.process.bytes_written_to_files()? - before {
+            0 => Ok(sample),
+            bytes => Err(format!("the spool was not idle: {bytes} bytes were written").into()),
+        }
     }
 
     fn memory_per_connection(&mut self) -> Result<Sample> {

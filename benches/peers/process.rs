@@ -2,9 +2,11 @@
 
 use std::fs::{self, File};
 use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::sys::statfs::{TMPFS_MAGIC, statfs};
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -13,6 +15,16 @@ use crate::Result;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 const LOG_FILE: &str = "server.log";
+
+/// A directory for a server that spools. It is in `target/`, since /tmp is often in memory.
+pub fn directory_on_disk() -> Result<TempDir> {
+    let parent = env!("CARGO_TARGET_TMPDIR");
+    fs::create_dir_all(parent)?;
+    if statfs(parent)?.filesystem_type() == TMPFS_MAGIC {
+        return Err(format!("a spool needs a disk, and {parent} is on a tmpfs").into());
+    }
+    Ok(tempfile::tempdir_in(parent)?)
+}
 
 pub struct Process {
     child: Child,
@@ -41,6 +53,10 @@ impl Process {
 
     pub fn pid(&self) -> u32 {
         self.child.id()
+    }
+
+    pub fn directory(&self) -> &Path {
+        self.directory.path()
     }
 
     pub fn wait_for_tcp(&mut self, address: SocketAddr) -> Result<()> {
@@ -81,6 +97,13 @@ impl Process {
         let kibibytes =
             rollup.lines().find_map(|line| line.strip_prefix("Rss:")?.strip_suffix("kB"));
         Ok(kibibytes.ok_or("the server has ended")?.trim().parse::<f64>()? * 1024.0)
+    }
+
+    /// What it has written to files, even if they were removed before they reached the disk.
+    pub fn bytes_written_to_files(&self) -> Result<u64> {
+        let counters = fs::read_to_string(format!("/proc/{}/io", self.pid()))?;
+        let bytes = counters.lines().find_map(|line| line.strip_prefix("write_bytes: "));
+        Ok(bytes.ok_or("the kernel does not count writes")?.parse()?)
     }
 
     /// Adds the end of the server's log to an error.

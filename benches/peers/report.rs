@@ -23,7 +23,7 @@ pub fn unit(job: Job) -> &'static str {
         Job::Echo | Job::Forward { .. } | Job::Udp => "round trips per CPU-second",
         Job::Churn { .. } | Job::Routes { .. } => "connections per CPU-second",
         Job::Bulk => "bytes per CPU-second",
-        Job::Frames(_) => "frames per CPU-second",
+        Job::Frames(_) | Job::Spool => "frames per CPU-second",
         Job::IdleMemory => "bytes per connection",
         Job::IdleCpu { .. } => "CPU-seconds per second",
     }

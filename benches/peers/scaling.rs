@@ -33,6 +33,7 @@ pub enum Study {
     Framers,
     Conversion,
     Resend,
+    IdleSpool,
     IdleCpu,
 }
 
@@ -111,6 +112,16 @@ impl Study {
                     case(name, Job::Frames(FrameJob { resend, ..FrameJob::LINES }))
                 })
                 .into(),
+            Self::IdleSpool => {
+                // The senders can outrun the backends, and a full queue would go to disk.
+                let plain = FrameJob { queue: Some("256MiB"), ..FrameJob::LINES };
+                vec![
+                    case("no spool", Job::Frames(plain)),
+                    // A spool turns `resend` on, so this tells the two costs apart.
+                    case("no spool, resend on", Job::Frames(FrameJob { resend: true, ..plain })),
+                    case("idle spool", Job::Frames(FrameJob { idle_spool: true, ..plain })),
+                ]
+            }
             Self::IdleCpu => [80, 8_000]
                 .map(|connections| {
                     case(format!("{connections} connections"), Job::IdleCpu { connections })

@@ -25,6 +25,8 @@ pub enum Job {
         routes: usize,
     },
     Frames(FrameJob),
+    /// Lines taken in while the backend is down, and delivered when it is up.
+    Spool,
     Udp,
     /// The memory that silent forwarded connections hold.
     IdleMemory,
@@ -32,6 +34,12 @@ pub enum Job {
     IdleCpu {
         connections: usize,
     },
+}
+
+impl Job {
+    pub fn has_spool(self) -> bool {
+        matches!(self, Self::Spool | Self::Frames(FrameJob { idle_spool: true, .. }))
+    }
 }
 
 /// The framing and balancing of a per-frame job.
@@ -43,6 +51,10 @@ pub struct FrameJob {
     pub backends: u8,
     pub choice: Choice,
     pub resend: bool,
+    /// The upstream has a spool, which must stay unused.
+    pub idle_spool: bool,
+    /// In place of the default `queue`.
+    pub queue: Option<&'static str>,
     /// Graphite lines, in place of syslog-like or JSON messages.
     pub graphite: bool,
 }
@@ -65,6 +77,8 @@ impl FrameJob {
         backends: 2,
         choice: Choice::RoundRobin,
         resend: false,
+        idle_spool: false,
+        queue: None,
         graphite: false,
     };
 

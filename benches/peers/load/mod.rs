@@ -1,6 +1,7 @@
 //! The load generator: clients and backends on one thread, checking every byte that they receive.
 
 mod backends;
+mod backlog;
 mod churn;
 mod datagrams;
 mod message;
@@ -19,6 +20,8 @@ use mio::{Events, Interest, Poll, Registry, Token};
 
 use crate::Result;
 use crate::scenario::{Addresses, Job, route_name};
+
+pub use backlog::Backlog;
 
 /// How long a server has to finish what is in flight. After that, the data counts as lost.
 const GRACE: Duration = Duration::from_secs(20);
@@ -53,6 +56,9 @@ pub fn prepare(job: Job, addresses: &Addresses) -> Result<Box<dyn Load>> {
             Box::new(streams::Streams::new(addresses, patterns::Frames::new(frames, addresses)?)?)
         }
         Job::Udp => Box::new(datagrams::Datagrams::new(addresses)?),
+        Job::Spool => {
+            return Err("`spool` is one outage, and not a load that can be kept up".into());
+        }
     })
 }
 
@@ -63,6 +69,7 @@ pub fn clients(job: Job) -> usize {
         Job::Echo | Job::Udp | Job::IdleMemory => 64,
         Job::Churn { .. } | Job::Routes { .. } => 16,
         Job::Bulk | Job::Frames(_) => 4,
+        Job::Spool => 1,
     }
 }
 

@@ -5,6 +5,7 @@ mod haproxy;
 mod netty;
 mod nginx;
 mod pipewright;
+mod rsyslog;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,6 +16,8 @@ use crate::Result;
 use crate::graphite::Rules;
 use crate::scenario::{Addresses, Choice, FrameJob, Job, Threads};
 
+const CONFIG_FILE: &str = "config";
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Kind {
     Pipewright,
@@ -23,6 +26,7 @@ pub enum Kind {
     Netty,
     #[value(name = "carbon-c-relay")]
     Carbon,
+    Rsyslog,
 }
 
 /// A second setup is shown where a peer's best is far from its usual one, or does less work.
@@ -55,6 +59,7 @@ impl Server {
                     "libnetty-java default-jdk-headless",
                 )?),
                 Kind::Carbon => servers.push(or_install_hint(carbon::find(), carbon::PROGRAM)?),
+                Kind::Rsyslog => servers.push(or_install_hint(rsyslog::find(), "rsyslog")?),
             }
         }
         Ok(servers)
@@ -67,7 +72,8 @@ impl Server {
             (Kind::Carbon, Job::Frames(frames)) => {
                 matches!(frames.choice, Choice::CarbonRing | Choice::Rules(Rules::FIFTY_MISSES))
             }
-            (Kind::Carbon, _) => false,
+            (Kind::Rsyslog, Job::Spool) => true,
+            (Kind::Carbon | Kind::Rsyslog, _) => false,
             (
                 _,
                 Job::Forward { .. }
@@ -96,15 +102,25 @@ impl Server {
             Kind::Pipewright => (pipewright::config(job, threads, addresses), &["run", "-c"]),
             Kind::Haproxy => (haproxy::config(job, addresses), &["-db", "-f"]),
             Kind::Carbon => (carbon::config(job, addresses), carbon::ARGUMENTS),
+            Kind::Rsyslog => (rsyslog::config(tuning, addresses, directory), rsyslog::ARGUMENTS),
             Kind::Nginx => {
                 (nginx::config(job, tuning, addresses), &["-p", ".", "-e", "stderr", "-c"])
             }
         };
-        let file = directory.join("config");
+        let file = directory.join(CONFIG_FILE);
         std::fs::write(&file, config)?;
         let mut command = Command::new(&self.path);
         command.args(arguments).arg(file);
         Ok(command)
+    }
+
+    /// How many lines are in the disk queue of the server that runs in `directory`.
+    pub fn lines_on_disk(&self, directory: &Path) -> Result<usize> {
+        match self.kind {
+            Kind::Pipewright => pipewright::spooled_frames(&self.path, directory),
+            Kind::Rsyslog => rsyslog::lines_on_disk(directory),
+            _ => Err(format!("{} has no disk queue", self.name).into()),
+        }
     }
 }
 

@@ -1,9 +1,9 @@
 //! pipewright on its defaults, with metrics counting.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::{Kind, Server, first_line};
+use super::{CONFIG_FILE, Kind, Server, first_line};
 use crate::Result;
 use crate::framing::Framing;
 use crate::scenario::{Addresses, Choice, FrameJob, Job, Threads, route_name};
@@ -29,12 +29,23 @@ pub fn find(binaries: &[PathBuf]) -> Result<Vec<Server>> {
         .collect()
 }
 
+pub fn spooled_frames(program: &Path, directory: &Path) -> Result<usize> {
+    let mut status = Command::new(program);
+    status.args(["status", "--json", "-c", CONFIG_FILE]).current_dir(directory);
+    let status: serde_json::Value = serde_json::from_str(&first_line(&mut status)?)?;
+    let frames = status["upstreams"][0]["spool"]["frames"].as_u64();
+    Ok(frames.ok_or("the status shows no spool")?.try_into()?)
+}
+
 pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
     let mut config = format!("[runtime]\nworker_threads = {}\n", threads.workers);
     if let Some(boss) = threads.boss {
         config += &format!("boss_threads = {boss}\n");
     }
     config += &format!("\n[admin]\nmetrics = \"{}\"\n", addresses.metrics);
+    if let Job::Spool = job {
+        config += "control = \"control.sock\"\n";
+    }
     let scheme = if matches!(job, Job::Udp) { "udp://" } else { "" };
     let pipeline = pipeline(job, addresses, scheme);
     for (index, address) in addresses.listeners.iter().enumerate() {
@@ -43,7 +54,7 @@ pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
         );
     }
     let has_rules = matches!(job, Job::Frames(FrameJob { choice: Choice::Rules(_), .. }));
-    if addresses.backends.len() > 1 && !has_rules {
+    if (addresses.backends.len() > 1 && !has_rules) || job.has_spool() {
         config += &upstream(job, addresses);
     }
     config
@@ -51,7 +62,7 @@ pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
 
 fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
     let to = match addresses.backends[..] {
-        [only] => format!(r#"to = "{scheme}{only}""#),
+        [only] if !job.has_spool() => format!(r#"to = "{scheme}{only}""#),
         _ => r#"to = "backends""#.to_owned(),
     };
     match job {
@@ -67,6 +78,7 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
             let framer = framer(frames.input, frames.payload_length);
             format!(r#"{framer}, {{ type = "forward", {to}, per = "frame" }}"#)
         }
+        Job::Spool => format!(r#""line", {{ type = "forward", {to}, per = "frame" }}"#),
         Job::Routes { routes } => {
             // A wrong match fails the run, since only the last route leads anywhere.
             let nowhere = format!(r#"to = "{}""#, addresses.closed_port);
@@ -86,7 +98,13 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
 fn upstream(job: Job, addresses: &Addresses) -> String {
     let servers: Vec<_> = addresses.backends.iter().map(ToString::to_string).collect();
     let mut table = format!("\n[upstream.backends]\nservers = {servers:?}\n");
+    if job.has_spool() {
+        table += "spool = { size = \"10GiB\", dir = \"spool\" }\n";
+    }
     if let Job::Frames(frames) = job {
+        if let Some(queue) = frames.queue {
+            table += &format!("queue = \"{queue}\"\n");
+        }
         if frames.choice != Choice::RoundRobin {
             let key_end = if frames.graphite { ' ' } else { ':' };
             table += &format!("balance = \"hash\"\nkey = {{ until = \"{key_end}\" }}\n");
