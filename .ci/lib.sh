@@ -69,6 +69,41 @@ start_dns() {
   eventually is 127.0.0.1 dig +short @127.0.0.1 by-dns.test
 }
 
+# relay_config [SPOOL OPTION]: relays lines from port 5514 to port 6514, through a spool.
+relay_config() {
+  cat <<TOML
+[listener.relay]
+bind = "127.0.0.1:5514"
+pipeline = ["line", { type = "forward", to = "collectors", per = "frame" }]
+
+[upstream.collectors]
+servers = ["127.0.0.1:6514"]
+spool = { size = "16MiB"${1:+, $1} }
+TOML
+}
+
+# spool_lines COMMAND...: sends lines to that relay, whose server is down. COMMAND runs pipewright.
+spool_lines() {
+  seq -f 'line %g' 1000 >"$scratch/lines"
+  must refuses 6514
+  eventually socat -u "$scratch/lines" TCP:127.0.0.1:5514
+  eventually is 1000 spooled_frames "$@"
+}
+spooled_frames() {
+  "$@" status --json | python3 -c 'import json, sys; print(json.load(sys.stdin)["upstreams"][0]["spool"]["frames"])'
+}
+
+# collect_lines COMMAND...: is that relay's server until the lines have come, in order and once.
+collect_lines() {
+  : >"$scratch/collected"
+  socat -u TCP-LISTEN:6514,bind=127.0.0.1,reuseaddr,fork "OPEN:$scratch/collected,append" &
+  local server=$!
+  eventually is 0 spooled_frames "$@"
+  eventually cmp "$scratch/lines" "$scratch/collected"
+  kill $server
+  wait $server || true
+}
+
 # For use under rigs/with-systemd.
 inside() { $INSIDE "$@"; }
 property() { inside systemctl show --value --property "$1" pipewright.service; }

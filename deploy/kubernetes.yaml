@@ -1,4 +1,5 @@
 # Three replicas that balance syslog messages over the pods of a headless Service named `collectors`.
+# Each keeps messages on a volume of its own while no collector takes them.
 # Push the image to your registry, and put its name below.
 apiVersion: v1
 kind: ConfigMap
@@ -15,6 +16,7 @@ data:
 
     [upstream.collectors]
     servers = [{ address = "collectors:6514", expand = true }]
+    spool = { size = "8GiB" }
 ---
 apiVersion: apps/v1
 kind: StatefulSet
