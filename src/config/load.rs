@@ -92,6 +92,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
     cycles::check(&listeners, &upstreams, &binds, report);
     warn_of_unused(&listeners, &upstreams, report);
     warn_of_large_frames(&listeners, runtime.buffer_limit, report);
+    spools::warn_of_large_frames(&listeners, &upstreams, report);
     warn_of_large_queues(&upstreams, runtime.buffer_limit, report);
 
     Some(Plan {

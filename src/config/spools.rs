@@ -1,13 +1,15 @@
-//! Gives each spool its folder.
+//! Gives each spool its folder, and checks it against the listeners that send there.
 
 use std::collections::HashMap;
 use std::env;
 use std::path::{self, Path, PathBuf};
 
-use super::plan::UpstreamPlan;
+use super::plan::{ListenerPlan, UpstreamPlan};
 use super::settings::RuntimeOptions;
 use super::table::Table;
 use crate::document::{Node, Report};
+use crate::handlers::{Entries, Target};
+use crate::values::Size;
 
 /// Sets the defaults of `state_dir` and of each `dir`.
 pub(super) fn locate(
@@ -33,6 +35,41 @@ pub(super) fn locate(
             let message = format!("upstream `{other}` has its spool in this folder already");
             report.error(node.span_of("dir"), message);
         }
+    }
+}
+
+pub(super) fn warn_of_large_frames(
+    listeners: &[Table<ListenerPlan>],
+    upstreams: &[Table<UpstreamPlan>],
+    report: &mut Report,
+) {
+    let mut largest = HashMap::new();
+    listeners.iter().for_each(|listener| find_largest(&listener.plan.pipeline, 0, &mut largest));
+    for Table { plan, node } in upstreams {
+        if let (Some(spool), Some(node), Some(&frame)) =
+            (&plan.options.spool, node.get("spool"), largest.get(&*plan.name))
+            && frame > spool.largest_frame()
+        {
+            let message =
+                format!("a frame of `max_frame`, {}, does not fit in this spool", Size(frame));
+            report.warn(node.span_of("size"), message);
+        }
+    }
+}
+
+/// Notes the largest `max_frame` that leads to each upstream.
+fn find_largest<'a>(
+    pipeline: &'a Entries,
+    mut frame: usize,
+    largest: &mut HashMap<&'a str, usize>,
+) {
+    for entry in pipeline.iter() {
+        frame = entry.spec.codec().map_or(frame, |codec| codec.rules().max_frame);
+        if let Some((Target::Upstream(name), _)) = entry.spec.target() {
+            let known = largest.entry(name).or_default();
+            *known = frame.max(*known);
+        }
+        entry.spec.branches().iter().for_each(|(_, branch)| find_largest(branch, frame, largest));
     }
 }
 

@@ -39,6 +39,7 @@ struct Waiting {
     reload: Option<Reload>,
     stops: usize,
     is_stopping: bool,
+    exit_delay: Duration,
 }
 
 fn stopping() -> ReloadError {
@@ -80,6 +81,15 @@ impl Requests {
             reload.answer(&Err(stopping()));
         }
         self.arrived.notify_one();
+    }
+
+    /// Asks for so much more time after a second signal.
+    pub fn delay_exit(&self, delay: Duration) {
+        self.lock().exit_delay = delay;
+    }
+
+    pub fn exit_delay(&self) -> Duration {
+        self.lock().exit_delay
     }
 
     /// `None` if nothing is asked within `timeout`.

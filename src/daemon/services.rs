@@ -116,7 +116,7 @@ impl Services {
                 .workers
                 .broadcast(move |event_loop| send::close_unused(event_loop, &unchanged));
         }
-        self.spools.warn_of_unused(plan);
+        self.spools.warn_of_unused(plan, self.pools.all());
         self.tend_spools();
         Ok(Applied { inventory: self.inventory(plan, &wanted), notes })
     }

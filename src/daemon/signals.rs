@@ -30,6 +30,7 @@ pub fn forward_to(requests: Arc<Requests>) -> io::Result<()> {
                     requests.stop();
                     if std::mem::replace(&mut is_stopping, true) {
                         thread::sleep(EXIT_DELAY);
+                        thread::sleep(requests.exit_delay());
                         std::process::exit(0);
                     }
                 }

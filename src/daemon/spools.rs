@@ -16,7 +16,8 @@ const OPEN_TIMEOUT: Duration = Duration::from_secs(5);
 /// A start waits this long for the spools to be looked through. One that takes longer drains later.
 const RECOVERY_WAIT: Duration = Duration::from_secs(5);
 /// The last frames get this long to reach the disk, even if `shutdown_timeout` is over.
-const LEAST_CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
+pub const LEAST_CLOSE_TIMEOUT: Duration = Duration::from_millis(1500);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct Spools {
@@ -26,6 +27,10 @@ pub struct Spools {
 }
 
 impl Spools {
+    pub fn is_empty(&self) -> bool {
+        self.open.is_empty() && self.closing.is_empty()
+    }
+
     /// Locks the plan's folders. That changes nothing that is running.
     pub fn open(&mut self, plan: &Plan) -> Result<(), String> {
         for upstream in &plan.upstreams {
@@ -71,10 +76,12 @@ impl Spools {
     }
 
     /// Names each spool with frames that the plan does not use: those of earlier plans, and those in
-    /// `state_dir`.
-    pub fn warn_of_unused(&self, plan: &Plan) {
+    /// `state_dir`. One that its own upstream still drains is named only if it closes with frames.
+    pub fn warn_of_unused<'a>(&self, plan: &Plan, pools: impl Iterator<Item = &'a Arc<Pool>>) {
+        let accounts: Vec<_> = pools.map(|pool| pool.account()).collect();
+        let is_used = |spool: &&Arc<Spool>| accounts.iter().any(|it| spool.belongs_to(it));
         let used: Vec<PathBuf> =
-            plan.upstreams.iter().filter_map(spool_of).map(|it| it.1.into()).collect();
+            self.open.values().filter(is_used).map(|it| it.path().into()).collect();
         let mut found: Vec<_> = self.open.keys().cloned().collect();
         let state_dir = plan.runtime.state_dir.as_ref().and_then(|dir| path::absolute(dir).ok());
         if found.is_empty() && state_dir.is_none() {
@@ -97,19 +104,26 @@ impl Spools {
         }
     }
 
-    /// Waits until all is on disk. Call it once the senders have closed.
-    pub fn close(&mut self, deadline: Option<Instant>) {
+    /// Waits until all is on disk, or for a disk that hangs until `deadline`, or until `wait` returns
+    /// false. `wait` is given how long to sleep. Call it once the senders have closed.
+    pub fn close(&mut self, mut deadline: Option<Instant>, mut wait: impl FnMut(Duration) -> bool) {
         let open = std::mem::take(&mut self.open).into_values();
         self.closing.extend(open.map(|spool| (spool.clone(), spool.close())));
         let least = Instant::now() + LEAST_CLOSE_TIMEOUT;
-        let deadline = deadline.map(|deadline| deadline.max(least));
         for (spool, closed) in self.closing.drain(..) {
-            let has_closed =
-                deadline.map_or_else(|| closed.recv().is_err(), |it| ends_by(&closed, it));
+            let has_closed = loop {
+                let has_closed = ends_by(&closed, Instant::now() + POLL_INTERVAL);
+                if has_closed || deadline.is_some_and(|it| it.max(least) <= Instant::now()) {
+                    break has_closed;
+                }
+                if !wait(Duration::ZERO) {
+                    deadline = Some(Instant::now());
+                }
+            };
             let (dir, stats) = (spool.path().display(), spool.stats());
             if !has_closed {
                 let frames = stats.frames_unwritten;
-                tracing::error!(%dir, frames, "the spool's disk does not answer, and unwritten frames are lost");
+                tracing::error!(%dir, frames, "the spool was not written and synced in time; unwritten frames are lost");
             } else if stats.frames > 0 {
                 tracing::info!(%dir, frames = stats.frames, "spooled frames wait for the next start");
             }

@@ -19,6 +19,7 @@ use super::services::Services;
 use super::sockets::Sockets;
 use super::sockets::systemd::{self, Systemd};
 use super::sockets::wanted::Wanted;
+use super::spools::LEAST_CLOSE_TIMEOUT;
 use super::watch::Watcher;
 use super::{shutdown, signals};
 use crate::config::{LogFormat, Plan, RuntimeOptions, Source};
@@ -197,8 +198,13 @@ impl Supervisor {
         let keep_waiting = |pause| !matches!(requests.next(pause), Some(Request::Stop));
         let timeout = self.runtime.shutdown_timeout.0;
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
-        shutdown::drain(&mut self.services, timeout, keep_waiting);
-        self.services.spools.close(deadline);
+        if !self.services.spools.is_empty() {
+            requests.delay_exit(LEAST_CLOSE_TIMEOUT);
+        }
+        let has_finished = shutdown::drain(&mut self.services, timeout, keep_waiting);
+        self.services
+            .spools
+            .close(if has_finished { deadline } else { Some(Instant::now()) }, keep_waiting);
         self.services.sockets.close_for_shutdown(|_| true);
         self.services.sockets.warn_of_backlogs();
         tracing::info!("stopped");

@@ -3,7 +3,7 @@
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
@@ -35,6 +35,8 @@ pub struct Pool {
     pub(super) network: Arc<Network>,
     pub(super) snapshot: ArcSwap<HealthSnapshot>,
     spool: ArcSwapOption<Spool>,
+    /// The one that a reload has taken away, for as long as it drains.
+    former_spool: ArcSwap<Weak<Spool>>,
     /// Counts the connections that were balanced.
     turn: AtomicUsize,
     /// How often its links have been told to reconnect.
@@ -61,6 +63,7 @@ impl Pool {
             network: network.clone(),
             snapshot: ArcSwap::from_pointee(HealthSnapshot::new(Arc::new(server_list), false)),
             spool: ArcSwapOption::empty(),
+            former_spool: ArcSwap::default(),
             turn: 0.into(),
             renewals: 0.into(),
             is_removed: false.into(),
@@ -92,7 +95,15 @@ impl Pool {
 
     /// Senders notice it at the next [`Self::configure`].
     pub fn set_spool(&self, spool: Option<Arc<Spool>>) {
-        self.spool.store(spool);
+        if let Some(former) = self.spool.swap(spool) {
+            self.former_spool.store(Arc::downgrade(&former).into());
+        }
+    }
+
+    /// Its spool, or else a former one that still holds its frames.
+    pub fn spool_in_use(&self) -> Option<Arc<Spool>> {
+        let is_in_use = |it: &Arc<Spool>| it.belongs_to(&self.account()) && it.stats().frames > 0;
+        self.spool().or_else(|| self.former_spool.load().upgrade().filter(is_in_use))
     }
 
     pub fn account(&self) -> Account {

@@ -59,3 +59,9 @@ fn a_spool_has_no_effect_on_whole_connections() {
         config("out", "§spool = { size = '1GiB', dir = '/a' }").replace("'frame'", "'connection'");
     assert_warning(&config, "`spool` has no effect");
 }
+
+#[test]
+fn a_spool_should_hold_the_largest_frame() {
+    assert_warning(&config("out", "spool = { size = §'1MiB', dir = '/a' }"), "`max_frame`, 1MiB,");
+    assert_valid(&config("out", "spool = { size = '2MiB', dir = '/a' }"));
+}

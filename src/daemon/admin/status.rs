@@ -116,7 +116,7 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
     let (frames_written, frames_dropped) =
         (pool.counters.get(Stat::FramesWritten), pool.counters.by_label::<Dropped>());
     let frames_received = pool.counters.get(Stat::FramesReceived);
-    let spool = pool.spool().map(|spool| (spool.stats(), spool));
+    let spool = pool.spool_in_use().map(|spool| (spool.stats(), spool));
     UpstreamStatus {
         name: pool.name.clone(),
         on_backups: pool.is_on_backups(),

@@ -161,7 +161,7 @@ impl Delivery {
         self.unacknowledged.publish(io);
     }
 
-    fn confirm(&mut self, pool: &Pool, progress: Progress) {
+    pub fn confirm(&mut self, pool: &Pool, progress: Progress) {
         let offset = progress.written.saturating_sub(progress.unacknowledged as u64);
         let frames = self.unacknowledged.confirm(offset) + self.unwritten.confirm(offset);
         count_written(pool, &self.server, frames);

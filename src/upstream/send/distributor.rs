@@ -69,13 +69,17 @@ impl Distributor {
         when_full: WhenFull,
         tally: &mut Tally,
     ) -> usize {
-        let policy = links.policy();
+        let (policy, tight_size) = (links.policy(), links.tight_size);
         let (links, serves) = links.with_serves();
         let limit = overflow::queue_limit(when_full, &self.options, io.is_over_budget());
         let may_grow = overflow::may_grow(io, policy);
-        links
-            .iter_mut()
-            .for_each(|link| link.set_limit(if may_grow || link.can_write() { limit } else { 0 }));
+        for link in links.iter_mut() {
+            let limit = if may_grow || link.can_write() { limit } else { 0 };
+            link.set_limit(
+                limit,
+                tight_size.map_or(usize::MAX, |it| it.saturating_sub(link.size())),
+            );
+        }
         let passes = self.encoder.passes(frames.framing);
         let by_client = self.options.balance == Balance::Hash && self.options.key == Key::ClientIp;
         let mut taken = match self.options.balance {

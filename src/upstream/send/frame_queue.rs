@@ -141,6 +141,28 @@ impl FrameQueue {
         wanted
     }
 
+    /// Removes its first frames, at most so many.
+    pub(super) fn take_front(&mut self, mut frames: usize) -> Self {
+        let mut front = Self::default();
+        while frames > 0
+            && let Some(mut batch) = self.pop()
+        {
+            if batch.count() > frames {
+                front.push_back(batch.split_off_front(frames));
+                self.push_front(batch);
+                break;
+            }
+            frames -= batch.count();
+            front.push_back(batch);
+        }
+        front
+    }
+
+    /// Puts back what is left of [`Self::take_front`].
+    pub(super) fn restore_front(&mut self, mut front: Self) {
+        front.extract(|_| true).into_iter().rev().for_each(|batch| self.push_front(batch));
+    }
+
     /// Discards everything, and says how many frames that was.
     #[must_use]
     pub(super) fn clear(&mut self) -> usize {

@@ -69,6 +69,8 @@ pub struct Link {
     reconnect: Reconnect,
     /// The size at which `queue` is full, given what other workers hold for this server.
     limit: usize,
+    /// Whether it takes a frame past `limit` once it has written all.
+    may_exceed: bool,
     /// Set from a failure until a connection may be used. A new link is not lost, and is given
     /// frames before it has connected, so that the first keys hash as all later ones do.
     is_lost: bool,
@@ -108,6 +110,7 @@ impl Link {
             delivery: Delivery::new(server, gauge, now),
             reconnect: Reconnect::new(),
             limit: 0,
+            may_exceed: true,
             is_lost: false,
             is_waiting_out: false,
             last_progress: now,
@@ -200,10 +203,11 @@ impl Link {
     pub fn divert(&mut self, to: Option<Box<FrameQueue>>, content: Content, room: usize) {
         self.diverted = to;
         self.intake().expect(content);
-        self.limit = self.intake_size() + room;
+        (self.limit, self.may_exceed) = (self.intake_size() + room, false);
     }
 
     pub fn end_diversion(&mut self) -> Option<Box<FrameQueue>> {
+        self.may_exceed = true;
         self.diverted.take()
     }
 
@@ -220,11 +224,14 @@ impl Link {
         self.delivery.set_resends(resends);
     }
 
-    /// `limit` is the most that all workers together may hold for the server.
+    /// `limit` is the most that all workers together may hold for the server. This link has no more
+    /// `room` than that, too.
     #[inline]
-    pub fn set_limit(&mut self, limit: usize) {
+    pub fn set_limit(&mut self, limit: usize, room: usize) {
         if self.diverted.is_none() {
-            self.limit = self.queue.size() + limit.saturating_sub(self.server.queued.bytes());
+            self.may_exceed = room > 0;
+            self.limit =
+                self.queue.size() + limit.saturating_sub(self.server.queued.bytes()).min(room);
         }
     }
 
@@ -236,7 +243,7 @@ impl Link {
     /// A link that holds nothing takes a frame of any size, so that no frame and no worker waits for ever.
     #[inline(always)]
     pub fn has_room(&self, size: usize) -> bool {
-        self.intake_size() + size <= self.limit || (self.is_written() && self.diverted.is_none())
+        self.intake_size() + size <= self.limit || (self.may_exceed && self.is_written())
     }
 
     #[inline]
@@ -345,6 +352,13 @@ impl Link {
     pub fn check_acks(&mut self, io: &impl Io, pool: &Pool) {
         if let Some(channel) = self.channel() {
             self.delivery.check_acks(io, pool, channel);
+        }
+    }
+
+    /// The same, but it does not measure the server's silence.
+    pub fn confirm_acks(&mut self, io: &impl Io, pool: &Pool) {
+        if let Some(channel) = self.channel().filter(|_| self.delivery.awaits_acks()) {
+            self.delivery.confirm(pool, io.progress(channel));
         }
     }
 

@@ -26,6 +26,8 @@ pub struct LinkSet {
     is_stale: bool,
     has_server: bool,
     has_spool: bool,
+    /// While memory is short and a spool can take the rest: a link of this size gets no frames.
+    pub tight_size: Option<usize>,
 }
 
 impl LinkSet {
@@ -40,6 +42,7 @@ impl LinkSet {
             is_stale: true,
             has_server: false,
             has_spool: false,
+            tight_size: None,
         }
     }
 
@@ -100,6 +103,7 @@ impl LinkSet {
 
     pub fn set_has_spool(&mut self, has_spool: bool) {
         self.is_stale |= std::mem::replace(&mut self.has_spool, has_spool) != has_spool;
+        self.tight_size = None;
     }
 
     /// What happens to a frame whose queue is full. With a spool, `when_full` applies only there.

@@ -359,10 +359,8 @@ impl Sender {
             .links
             .all()
             .flat_map(|link| [link.deadline(), acks::next_check(link, policy)]);
-        let spooler = self
-            .spooler
-            .as_ref()
-            .and_then(|it| it.deadline(io.now(), self.queues.links.is_serving()));
+        let spooler =
+            self.spooler.as_ref().and_then(|it| it.deadline(io.now(), &self.queues.links));
         if let Some(next) = deadlines.chain([self.retry_at, spooler]).flatten().min() {
             self.wakeup.at(io, next);
         }

@@ -21,6 +21,12 @@ impl Account {
         self.counters.add(Stat::FramesRecovered, frames as usize);
     }
 
+    /// The frames have left this upstream whole, so it counts them as written.
+    pub(super) fn hand_over(&self, to: &Self, frames: u64) {
+        to.count_recovered(frames);
+        self.counters.add(Stat::FramesWritten, frames as usize);
+    }
+
     pub(super) fn count_dropped(&self, reason: Dropped, frames: u64) {
         if frames > 0 {
             self.counters.add(reason, frames as usize);

@@ -82,7 +82,7 @@ fn lock(file: File) -> io::Result<File> {
     match file.try_lock() {
         Ok(()) => Ok(file),
         Err(TryLockError::WouldBlock) => {
-            Err(io::Error::other("a running pipewright has locked it"))
+            Err(io::Error::other("a daemon or a `pipewright spool` command has locked it"))
         }
         Err(TryLockError::Error(error)) => Err(error),
     }

@@ -91,9 +91,19 @@ impl Spool {
         self.state.gathered.bytes() >= MEMORY / 2
     }
 
-    /// The reserve is for frames that have been accepted already, and for all frames at shutdown.
-    pub fn room(&self, uses_reserve: bool) -> Room {
-        self.state.room(uses_reserve)
+    /// The reserve is for frames that have been accepted already, and for all frames at shutdown. `held`
+    /// is what the upstream has in memory, which a stop must be able to add.
+    pub fn room(&self, uses_reserve: bool, held: usize) -> Room {
+        self.state.room(uses_reserve, held)
+    }
+
+    pub fn size(&self) -> u64 {
+        self.state.settings.load().size
+    }
+
+    /// False once a reload has given the spool to another upstream.
+    pub fn belongs_to(&self, account: &Account) -> bool {
+        self.state.settings.load().account.is(account)
     }
 
     /// Whether all that waits for the disk can be written, and so many bytes more.

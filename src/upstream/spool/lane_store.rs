@@ -25,7 +25,7 @@ const FRONT_NUMBERS: u64 = 1 << 24;
 
 enum Part {
     Written(Segment),
-    /// With the number of its frames that are in the part before it already.
+    /// With the number of its frames that have been written already.
     Unwritten(Block, usize),
 }
 
@@ -100,7 +100,7 @@ impl LaneStore {
     /// Makes its frames those of an upstream that has not counted them yet.
     pub fn set_account(&mut self, account: &Account) {
         if !self.account.is(account) {
-            account.count_recovered(self.unread());
+            self.account.hand_over(account, self.unread());
             self.account = account.clone();
         }
     }
@@ -117,7 +117,10 @@ impl LaneStore {
         self.parts.extend(blocks.into_iter().map(|block| Part::Unwritten(block, 0)));
     }
 
-    pub fn prepend(&mut self, blocks: Vec<Block>) {
+    pub fn prepend(&mut self, mut blocks: Vec<Block>) {
+        // They are older than all that the lane holds, though they may be new to the spool.
+        let oldest = self.oldest().into_iter().chain(self.oldest_unwritten()).min();
+        blocks.iter_mut().for_each(|block| block.time = block.time.min(oldest.unwrap_or(u64::MAX)));
         self.note_unwritten(&blocks);
         blocks.into_iter().rev().for_each(|block| self.parts.push_front(Part::Unwritten(block, 0)));
     }
@@ -214,6 +217,21 @@ impl LaneStore {
             self.account.count_dropped(reason, self.parts[at].unread());
             self.remove_segment(at, folder);
         }
+    }
+
+    /// Drops the first unwritten frame, unless it is in a file already. Says whether it has.
+    pub fn drop_oversize(&mut self) -> bool {
+        let Some(at) = self.first_unwritten() else { return false };
+        let Part::Unwritten(block @ Block { lease: None, .. }, written) = &mut self.parts[at]
+        else {
+            return false;
+        };
+        *written += 1;
+        if *written == block.spans.len() {
+            self.take_unwritten(at);
+        }
+        self.account.count_dropped(Dropped::Oversize, 1);
+        true
     }
 
     /// Removes the first of the unwritten blocks.

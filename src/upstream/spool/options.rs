@@ -24,6 +24,13 @@ pub struct SpoolOptions {
     pub sync: Period,
 }
 
+impl SpoolOptions {
+    /// Roughly the largest frame that it can take.
+    pub fn largest_frame(&self) -> usize {
+        self.size.0 / 5 * 4
+    }
+}
+
 fn default_sync() -> Period {
     Period::seconds(1)
 }

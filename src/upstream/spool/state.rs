@@ -33,7 +33,11 @@ pub struct Settings {
 impl Settings {
     /// New frames stop here. The rest of `size` is for those that the daemon has accepted already.
     pub(super) fn limit(&self) -> u64 {
-        self.size - (self.size / 8).min(256 << 20)
+        self.size - self.reserve()
+    }
+
+    fn reserve(&self) -> u64 {
+        (self.size / 8).min(256 << 20)
     }
 
     /// Space is given back a segment at a time.
@@ -149,13 +153,17 @@ impl State {
         self.progress.fetch_add(1, SeqCst);
     }
 
-    pub fn room(&self, uses_reserve: bool) -> Room {
+    pub fn room(&self, uses_reserve: bool, held: usize) -> Room {
         let settings = self.settings.load();
         let space = match (settings.evicts, uses_reserve) {
             (true, _) => usize::MAX / 2,
             _ if self.is_failing.load(Relaxed) => 0,
-            (_, true) => self.space_under(settings.size),
-            (_, false) => self.space_under(settings.limit()),
+            (_, true) => self.space_under(settings.size).saturating_sub(held),
+            // Half of the reserve stays for what paused clients have sent.
+            (_, false) => {
+                let excess = held.saturating_sub(settings.reserve() as usize / 2);
+                self.space_under(settings.limit()).saturating_sub(excess)
+            }
         };
         match self.memory() {
             ..MEMORY => Room::Free(space),

@@ -171,16 +171,22 @@ impl Store {
     }
 
     /// Writes all that `size` allows.
-    fn write(&mut self, settings: &Settings) -> io::Result<()> {
+    fn write(&mut self, settings: &Settings, is_last: bool) -> io::Result<()> {
         let mut next = 0;
         while let Some((&number, entry)) = self.lanes.range_mut(next..).next() {
             self.state.set_busy(true);
             let space = settings.size.saturating_sub(self.state.bytes.load(Relaxed));
             match entry.frames.write(&mut self.folder, settings.segment_size(), space) {
                 Ok(Written::Record(size, lease)) => self.syncer.note_written(size, lease),
-                Ok(Written::NoSpace(size)) => {
+                // Until the last moment, such a frame may wait for a server instead.
+                Ok(Written::NoSpace(size)) if size > settings.size => {
+                    if !((settings.evicts || is_last) && entry.frames.drop_oversize()) {
+                        next = number + 1;
+                    }
+                }
+                Ok(Written::NoSpace(_)) => {
                     self.state.note_full();
-                    if size > settings.size || !self.evict(settings.evicts) {
+                    if !self.evict(settings.evicts) {
                         next = number + 1;
                     }
                 }
@@ -194,10 +200,10 @@ impl Store {
         Ok(())
     }
 
-    fn write_and_sync(&mut self, settings: &Settings, must_sync: bool, now: Instant) {
-        let mut outcome = self.write(settings);
+    fn write_and_sync(&mut self, settings: &Settings, is_last: bool, now: Instant) {
+        let mut outcome = self.write(settings, is_last);
         let due = self.syncer.deadline(&self.folder, settings.sync, now);
-        if must_sync || outcome.is_err() || due.is_some_and(|due| due <= now) {
+        if is_last || outcome.is_err() || due.is_some_and(|due| due <= now) {
             self.state.set_busy(true);
             outcome = outcome.and(self.syncer.sync(&mut self.folder));
         }

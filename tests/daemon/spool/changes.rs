@@ -1,7 +1,7 @@
 //! Configs that change while frames are spooled.
 
 use super::*;
-use crate::frames::traffic::all_written;
+use crate::frames::traffic::{all_written, udp_socket, wait_for_received};
 use crate::support::wait_until;
 
 #[test]
@@ -95,11 +95,13 @@ fn a_reload_adds_a_spool_behind_the_queue_and_removes_one_once_it_has_drained() 
     wait_for_spooled(&daemon, 100_000);
     daemon.reload(&without).unwrap();
     client.put(numbered(100_000..110_000));
+    wait_for_spooled(&daemon, 110_000);
     collector.server.restart();
     collector.expect(numbered(0..110_000));
-    assert_eq!(all_written(&daemon, 110_000).spool, None);
+    all_written(&daemon, 110_000);
     wait_until("the lock to be free", || spool_command(&["list"], &state.folder()).0 == 0);
-    assert_eq!(state.segments().len(), 0);
+    assert_eq!((state.segments().len(), daemon.upstream("out").spool), (0, None));
+    assert_eq!(daemon.log_lines(&["no upstream has"]), [""; 0]);
 }
 
 #[test]
@@ -129,4 +131,51 @@ fn a_locked_or_newer_spool_is_refused_and_left_untouched() {
     let (code, _, error) = spool_command(&["purge"], &state.folder());
     assert!(code == 1 && error.contains("version 2"), "{error}");
     assert!(contents() == before);
+}
+
+#[test]
+fn a_connected_clients_backlog_follows_the_folder_to_another_upstream() {
+    let (state, dead, new) = (State::new(), down(), Collector::start());
+    let keys = format!("spool = {{ size = '1GiB', dir = {:?} }}", state.folder());
+    state.fill(&config([&dead], &keys), 0..1000);
+    let daemon = state.start(&config([&dead], &keys));
+    let client = daemon.connect("in");
+    client.put(numbered(1000..2000));
+    wait_for_spooled(&daemon, 2000);
+    let moved = format!("[upstream.b]\nservers = '{}'\n{keys}", new.address());
+    daemon.reload(&config([&dead], &moved)).unwrap();
+    new.expect(numbered(0..2000));
+    all_written(&daemon, 2000);
+    wait_until("the counts", || daemon.upstream("b").frames_written == 2000);
+    assert_eq!(daemon.upstream("b").frames_received, 2000);
+}
+
+#[test]
+fn frames_that_inherited_no_framer_never_pass_for_those_of_another() {
+    let (state, mut collector, socket) = (State::new(), down(), udp_socket());
+    let inherits = config([&collector], "");
+    let datagrams = config([&collector], "pipeline = 'line'")
+        .replace("'127.0.0.1:0', ", "")
+        .replace("'line', ", "");
+    let mut first = state.start(&datagrams);
+    for number in 1..=40 {
+        socket.send_to(&[b'x'; 60_000], first.socket_address("in")).unwrap();
+        wait_for_received(&first, "out", number);
+    }
+    first.stop();
+
+    collector.freeze();
+    collector.server.restart();
+    let mut second = state.start(&inherits);
+    let _client = second.connect("in");
+    wait_until("the drain to begin", || second.upstream("out").frames_written > 0);
+    collector.server.stop();
+    wait_until("the loss", || second.upstream("out").servers[0].frames_queued == 0);
+    second.stop();
+
+    let new = Collector::start();
+    let third = state.start(&config([&new], "").replace("'line'", "'varint'"));
+    let left = spool_of(&third).frames as usize;
+    let _client = third.connect("in");
+    new.expect([&b"\xe0\xd4\x03"[..], &[b'x'; 60_000]].concat().repeat(left));
 }

@@ -1,9 +1,10 @@
 //! A spool that is full, and a disk that is full, fails or hangs.
 
+use nix::sys::signal::Signal::SIGTERM;
 use nix::sys::stat::Mode;
 
 use super::*;
-use crate::frames::numbered::numbers_in;
+use crate::frames::numbered::{expect_each_once, numbers_in};
 use crate::frames::traffic::{
     all_written, dropped, send_in_background, wait_for_received, wait_until_drained,
     wait_until_paused,
@@ -159,7 +160,7 @@ fn a_disk_that_hangs_stalls_no_loop_and_no_other_upstream() {
         [upstream.other]\nservers = '{}'\nspool.size = '1GiB'",
         collectors[1].address()
     );
-    let config = config(&collectors[..1], &other).replace("'10m'", "'100ms'");
+    let config = config(&collectors[..1], &other);
     let mut daemon = state.start(&config);
     let client = daemon.connect("in");
     client.put("first\n");
@@ -176,8 +177,10 @@ fn a_disk_that_hangs_stalls_no_loop_and_no_other_upstream() {
     daemon.connect("other").put("spooled\n");
     wait_until("the other spool", || daemon.upstream("other").spool.unwrap().frames == 1);
     daemon.reload(&config.replace("1GiB", "2GiB")).unwrap();
+    daemon.signal(SIGTERM);
+    daemon.wait_for_log(&["stopping"]);
     daemon.stop();
-    assert_eq!(daemon.log_lines(&["unwritten frames are lost"]).len(), 1);
+    assert_eq!(daemon.log_lines(&["/out", "unwritten frames are lost"]).len(), 1);
 }
 
 #[test]
@@ -193,4 +196,54 @@ fn a_folder_that_somebody_removes_costs_only_the_frames_in_it() {
     collector.server.restart();
     collector.expect(numbered(1000..2000));
     assert_eq!(wait_until_drained(&daemon, "out", 2000).frames_dropped["corrupt"], 1000);
+}
+
+#[test]
+fn a_stop_fits_the_memory_queues_into_a_spool_that_is_not_full() {
+    let (state, collector) = (State::new(), Collector::start());
+    collector.freeze();
+    let config =
+        config([&collector], "spool.size = '16MiB'\nqueue = '64MiB'\nwhen_full = 'drop_newest'");
+    let mut first = state.start(&config);
+    send(&first, long_lines(0..LINES));
+    let status = first.upstream("out");
+    first.stop();
+    assert!(status.frames_queued > 100_000 && state.size() <= 16 * MIB as u64, "{status:?}");
+    assert_eq!(first.log_lines(&["dropped", "shutdown"]), [""; 0]);
+}
+
+#[test]
+fn queues_that_would_reach_the_buffer_limit_count_as_full() {
+    let (state, collectors) = (State::new(), Collector::several::<3>());
+    collectors.iter().for_each(Collector::freeze);
+    let config = config(&collectors, "").replace("[runtime]", "[runtime]\nbuffer_limit = '8MiB'");
+    let daemon = state.start(&config.replace("socket.send_buffer = '64KiB'", ""));
+    send(&daemon, numbered(0..2 * LINES));
+    collectors.iter().for_each(Collector::thaw);
+    expect_each_once(&collectors, 0..2 * LINES);
+}
+
+#[test]
+fn a_frame_that_is_larger_than_the_spool_costs_no_other() {
+    let (state, collector) = (State::new(), down());
+    let mut daemon =
+        state.start(&config([&collector], "spool.size = '1MiB'\nwhen_full = 'drop_oldest'"));
+    send(&daemon, [numbered(0..100), vec![b'x'; MIB], b"\n".into(), numbered(100..2000)].concat());
+    wait_for_spooled(&daemon, 2000);
+    assert_eq!(daemon.upstream("out").frames_dropped["oversize"], 1);
+    daemon.stop();
+    assert!(spool_command(&["dump"], &state.folder()).1.as_bytes() == numbered(0..2000));
+}
+
+#[test]
+fn copies_for_many_servers_do_not_pile_up_in_memory() {
+    let (state, dead) = (State::new(), down());
+    let server = |name| format!("{{ name = 's{name}', address = '{}' }}", dead.address());
+    let servers = format!("[{}]", (0..100).map(server).collect::<Vec<_>>().join(", "));
+    let daemon = state.start(&config([], "balance = 'all'").replace("[]", &servers));
+    let client = daemon.connect("in");
+    daemon.wait_for_log(&["cannot reach"]);
+    client.put(long_lines(0..15_000));
+    wait_for_spooled(&daemon, 1_500_000);
+    assert!(daemon.peak_rss() < 100 * MIB, "{}", daemon.peak_rss());
 }

@@ -201,3 +201,27 @@ fn a_mirrors_copies_are_spooled_too() {
     let _daemon = state.start(&config);
     collector.expect(numbered(0..50_000));
 }
+
+#[test]
+fn a_udp_server_gets_a_backlog_at_a_pace_that_it_can_take() {
+    let (state, collector, socket) = (State::new(), down(), udp_socket());
+    let config = config([&collector], "").replace("socket.send_buffer = '64KiB'", "");
+    state.fill(&config, 0..5000);
+    let udp = format!("udp://{}", socket.local_addr().unwrap());
+    let started = std::time::Instant::now();
+    all_written(&state.start(&config.replace(collector.address(), &udp)), 5000);
+    assert!(started.elapsed().as_millis() >= 400);
+}
+
+#[test]
+fn the_oldest_frame_does_not_get_younger_when_its_server_is_lost() {
+    let (state, mut collector) = (State::new(), Collector::start());
+    collector.freeze();
+    let daemon = state.start(&config([&collector], "queue = '256KiB'"));
+    send(&daemon, numbered(0..100_000));
+    wait_until("some age", || spool_of(&daemon).oldest_age_seconds > 1.0);
+    let before = spool_of(&daemon).frames;
+    collector.server.stop();
+    wait_until("the frames from memory", || spool_of(&daemon).frames > before);
+    assert!(spool_of(&daemon).oldest_age_seconds > 1.0);
+}

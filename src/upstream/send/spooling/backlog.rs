@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::disk::Disk;
+use super::pace::Pace;
 use crate::upstream::send::batch::Batch;
 use crate::upstream::send::frame_queue::FrameQueue;
 use crate::upstream::send::io::Io;
@@ -31,6 +32,7 @@ pub struct Backlog {
     pub ready: FrameQueue,
     /// `None` only while it is lent to a link.
     pub gathered: Option<Box<FrameQueue>>,
+    pub pace: Pace,
     gathered_since: Option<Instant>,
     has_unread: bool,
     read: Read,
@@ -44,6 +46,7 @@ impl Backlog {
             is_leftover,
             ready: FrameQueue::charged_to(&disk.pool.unassigned),
             gathered: Some(Box::new(FrameQueue::charged_to(disk.spool.gathered()))),
+            pace: Pace::default(),
             gathered_since: None,
             has_unread: is_leftover,
             read: Read::None,

@@ -14,6 +14,8 @@ use crate::upstream::spool::{Destination, Lane, Leftovers};
 
 pub struct Backlogs {
     pub disk: Disk,
+    /// The frames that the sender has been given.
+    pub arrivals: u64,
     owner: u64,
     /// Those of one destination are in the order of their lanes. No list is empty.
     own: BTreeMap<Destination, VecDeque<Backlog>>,
@@ -25,7 +27,7 @@ pub struct Backlogs {
 impl Backlogs {
     pub fn new(disk: Disk) -> Self {
         let (own, others, leftovers) = Default::default();
-        Self { disk, owner: Lane::new_owner(), own, leftovers, others }
+        Self { disk, arrivals: 0, owner: Lane::new_owner(), own, leftovers, others }
     }
 
     /// Whether no frame has to wait behind any in the spool.
@@ -48,8 +50,8 @@ impl Backlogs {
     pub fn follow(&mut self, claims: impl Fn(&Lane) -> bool) {
         self.leftovers = self.disk.spool.leftovers();
         self.others.clear();
-        // The spool may serve another upstream by now.
-        for lane in self.leftovers.lanes.iter().filter(|_| !self.disk.pool.is_removed()) {
+        let is_concerned = !self.disk.pool.is_removed() && !self.disk.is_foreign();
+        for lane in self.leftovers.lanes.iter().filter(|_| is_concerned) {
             if lane.owner().is_none() && claims(lane) && lane.claim(self.owner) {
                 let backlogs = self.own.entry(lane.destination.clone()).or_default();
                 let at = backlogs.partition_point(|it| it.lane.number < lane.number);
@@ -143,10 +145,10 @@ impl Backlogs {
 
     /// Leaves the backlogs that `is_left` picks to other senders. Those for any server go last, so that
     /// whoever claims one sees the older frames too.
-    pub fn leave(&mut self, io: &mut impl Io, is_left: impl Fn(&Backlog) -> bool) {
+    pub fn leave(&mut self, io: &mut impl Io, mut is_left: impl FnMut(&Backlog) -> bool) {
         for backlogs in self.own.values_mut().rev() {
             while let Some(left) =
-                backlogs.iter().position(&is_left).and_then(|at| backlogs.remove(at))
+                backlogs.iter().position(&mut is_left).and_then(|at| backlogs.remove(at))
             {
                 left.leave(io, &self.disk);
             }

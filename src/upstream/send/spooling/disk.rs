@@ -28,6 +28,11 @@ impl Disk {
         Self { spool, pool, inherited, account, waker }
     }
 
+    /// Whether the spool has passed to another upstream.
+    pub fn is_foreign(&self) -> bool {
+        !self.spool.belongs_to(&self.account)
+    }
+
     pub fn append(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
         self.spool.append(lane, &self.account, self.blocks(lane, batches));
     }

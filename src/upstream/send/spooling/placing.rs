@@ -13,6 +13,9 @@ use crate::upstream::send::overflow::WhenFull;
 use crate::upstream::send::queues::Queues;
 use crate::upstream::spool::{Lease, Room, Spool};
 
+/// So much is gathered before the spool is asked for room again, however many copies a frame has.
+const STEP: usize = 2 << 20;
+
 /// How some frames may use the spool.
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -21,15 +24,18 @@ pub struct Terms {
     /// Whether the upstream's `when_full` drops them even if the source could wait.
     pub drops: bool,
     pub uses_reserve: bool,
+    /// What the upstream holds in memory besides.
+    pub held: usize,
 }
 
 impl Terms {
     /// For frames that are in the spool, or in the sender's queues, already.
-    pub const MOVE: Self = Self { source: WhenFull::Refuse, drops: false, uses_reserve: true };
+    pub const MOVE: Self =
+        Self { source: WhenFull::Refuse, drops: false, uses_reserve: true, held: 0 };
 
     /// The spool's room for them. `None` if they must wait for the disk.
     pub fn room(self, spool: &Spool) -> Option<usize> {
-        match (self.source, spool.room(self.uses_reserve)) {
+        match (self.source, spool.room(self.uses_reserve, self.held)) {
             (WhenFull::Keep, _) => Some(usize::MAX / 2),
             (_, Room::Free(room)) => Some(room),
             (WhenFull::Refuse, Room::Busy) => None,
@@ -77,11 +83,15 @@ impl Placing<'_> {
         }
         let (mut taken, mut when_full) = (0, WhenFull::Refuse);
         loop {
-            let rest = self.frames.starting_at(taken);
+            let mut rest = self.frames.starting_at(taken);
             let mut room = usize::MAX;
             if !diverted.is_empty() {
                 let Some(all) = self.terms.room(&backlogs.disk.spool) else { return taken };
                 room = all / diverted.len();
+                let copies = if options.makes_copies() { diverted.len() } else { 1 };
+                while rest.len() > 1 && size_of_frames(rest) * copies > STEP {
+                    rest.spans = &rest.spans[..rest.len() / 2];
+                }
             }
             for &at in &diverted {
                 let (backlog, _) = backlogs.filling(destination_of(links.get(at), &options));
@@ -102,6 +112,9 @@ impl Placing<'_> {
             taken += placed;
             if tally.queue_full() > dropped {
                 backlogs.disk.spool.note_full();
+            }
+            if placed == rest.len() && taken < self.frames.len() {
+                continue;
             }
             if taken == self.frames.len() || !self.overflows || !has_owners(&options) {
                 return taken;

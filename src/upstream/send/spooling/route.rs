@@ -9,7 +9,7 @@ use crate::upstream::spool::Destination;
 
 /// More is read only for a link that holds less. That bounds what a crash repeats, and what the loss
 /// of a server writes again.
-const READ_AHEAD: usize = 512 << 10;
+pub const READ_AHEAD: usize = 512 << 10;
 /// Frames that any server may take wait this long for the one that was chosen.
 const STUCK: Duration = Duration::from_secs(1);
 
@@ -47,6 +47,11 @@ pub fn is_unplaced(destination: &Destination, links: &LinkSet) -> bool {
 
 pub fn route(destination: &Destination, links: &LinkSet, now: Instant) -> Route {
     let options = &links.server_list().options;
+    let wants_more = |link: &Link| {
+        link.channel().is_some()
+            && link.held() < READ_AHEAD
+            && links.tight_size.is_none_or(|most| link.size() < most)
+    };
     let position = destination.server().and_then(|server| links.position(server));
     let by_own_link = |route: fn(usize) -> Route| match position.filter(|&at| links.is_usable(at)) {
         Some(at) if wants_more(links.get(at)) => route(at),
@@ -72,8 +77,4 @@ pub fn route(destination: &Destination, links: &LinkSet, now: Instant) -> Route 
         }
         _ => Route::Wait,
     }
-}
-
-fn wants_more(link: &Link) -> bool {
-    link.channel().is_some() && link.held() < READ_AHEAD
 }

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use super::backlogs::Backlogs;
 use super::departure::{Departure, Stage};
 use super::disk::Disk;
+use super::pace::Pace;
 use super::placing::{Placing, Terms};
-use super::route::{Route, has_owners, route};
+use super::route::{READ_AHEAD, Route, has_owners, route};
 use super::transfer;
 use crate::engine::{Frames, Span};
 use crate::stats::Dropped;
@@ -17,12 +18,17 @@ use crate::upstream::send::accounting::{DroppedBy, Tally, count_dropped, count_r
 use crate::upstream::send::batch::FRAME_OVERHEAD;
 use crate::upstream::send::io::{Io, SenderKey};
 use crate::upstream::send::link::Link;
+use crate::upstream::send::link_set::LinkSet;
 use crate::upstream::send::overflow::WhenFull;
 use crate::upstream::send::queues::Queues;
 use crate::upstream::spool::{Destination, Lane, Spool};
 
 /// A link can come to have room with no event, as when it is given up on for being stuck.
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+/// While memory is tight, frames move only as their server acknowledges.
+const TIGHT_INTERVAL: Duration = Duration::from_millis(10);
+/// Each handover leaves a lane, so they must be rare.
+const HANDOVER_INTERVAL: Duration = Duration::from_secs(30);
 
 pub struct Spooler {
     backlogs: Backlogs,
@@ -30,6 +36,8 @@ pub struct Spooler {
     is_live: bool,
     is_stopping: bool,
     departure: Option<Departure>,
+    /// If the spool has passed to another upstream, when that next gets the frames that have no server.
+    next_handover: Option<Instant>,
     /// The spool's progress when it was last looked at.
     progress: u64,
 }
@@ -38,7 +46,14 @@ impl Spooler {
     pub fn new(io: &impl Io, spool: Arc<Spool>, Queues { pool, inherited, .. }: &Queues) -> Self {
         let disk = Disk::new(spool, pool, inherited, io.waker(SenderKey::new(pool, inherited)));
         let backlogs = Backlogs::new(disk);
-        Self { backlogs, is_live: false, is_stopping: false, departure: None, progress: 0 }
+        Self {
+            backlogs,
+            is_live: false,
+            is_stopping: false,
+            departure: None,
+            next_handover: None,
+            progress: 0,
+        }
     }
 
     pub fn spool(&self) -> &Arc<Spool> {
@@ -54,7 +69,10 @@ impl Spooler {
     pub fn is_idle(&self, queues: &Queues) -> bool {
         !self.backlogs.has_own()
             && queues.orphans.is_empty()
-            && !self.backlogs.unclaimed().any(|lane| can_send(lane, queues))
+            && !self
+                .backlogs
+                .unclaimed()
+                .any(|lane| can_send(lane, queues) && !self.backlogs.disk.is_foreign())
     }
 
     /// Gives new frames to the links, unless older ones wait, and spools the rest. Says how many it took.
@@ -70,9 +88,10 @@ impl Spooler {
         if self.backlogs.is_outdated() {
             self.follow(queues);
         }
+        let held = self.measure_memory(io, queues);
         let options = &queues.links.server_list().options;
         let (has_owners, drops) = (has_owners(options), options.when_full != QueuePolicy::Pause);
-        let terms = Terms { source, drops, uses_reserve: self.is_stopping };
+        let terms = Terms { source, drops, uses_reserve: self.is_stopping, held };
         // Frames that were dealt to servers that turn out to be down would lose their order.
         let is_direct = queues.links.has_server()
             && (has_owners || queues.links.is_connected())
@@ -99,6 +118,7 @@ impl Spooler {
         if taken < frames.len() {
             self.spool().await_progress();
         }
+        self.backlogs.arrivals += taken as u64;
         taken
     }
 
@@ -106,6 +126,12 @@ impl Spooler {
     pub fn poll(&mut self, io: &mut impl Io, queues: &mut Queues, stage: Stage) -> bool {
         let progress = self.spool().progress();
         let mut has_moved = std::mem::replace(&mut self.progress, progress) != progress;
+        self.measure_memory(io, queues);
+        if let Some(most) = queues.links.tight_size {
+            for link in queues.links.active().iter_mut().filter(|link| link.size() >= most) {
+                link.confirm_acks(io, &queues.pool);
+            }
+        }
         if stage == Stage::Sending {
             queues.write(io);
             if self.move_frames(io, queues) {
@@ -123,6 +149,20 @@ impl Spooler {
         has_moved
     }
 
+    /// What the upstream holds on all workers. Its queues count as full once they would take too much
+    /// of `buffer_limit`, which would pause clients, or of the spool, which must hold them at a stop.
+    #[inline]
+    fn measure_memory(&self, io: &impl Io, queues: &mut Queues) -> usize {
+        let servers = queues.links.server_list().members.iter().map(|member| &member.server);
+        let held = servers.map(|it| it.queued.bytes() + it.unacknowledged.bytes()).sum::<usize>()
+            + queues.pool.unassigned.bytes();
+        let share = usize::try_from(self.spool().size() / 4).unwrap_or(usize::MAX);
+        let is_tight = held > share || !io.is_within_half_budget();
+        // A batch that begins below the share must not end far above it.
+        queues.links.tight_size = (is_tight || share < READ_AHEAD).then_some(READ_AHEAD.min(share));
+        held
+    }
+
     /// Says whether any have been given to the links, or a backlog has ended.
     fn move_frames(&mut self, io: &mut impl Io, queues: &mut Queues) -> bool {
         if !self.backlogs.is_empty() || self.backlogs.is_outdated() {
@@ -130,16 +170,32 @@ impl Spooler {
             self.backlogs.for_each(|backlog, disk| backlog.receive(io, disk));
         }
         transfer::save_serverless(io, &mut self.backlogs, queues);
+        let now = io.now();
+        let is_foreign = self.backlogs.has_own() && self.backlogs.disk.is_foreign();
+        let hands_over = is_foreign && self.next_handover.is_none_or(|next| next <= now);
         self.backlogs.leave(io, |backlog| match &backlog.lane.destination {
             Destination::Only(server) if !queues.links.has_link_to(server) => true,
-            _ => backlog.is_leftover && queues.pool.is_removed(),
+            destination if hands_over && route(destination, &queues.links, now) == Route::Down => {
+                self.next_handover = Some(now + HANDOVER_INTERVAL);
+                true
+            }
+            _ => backlog.is_leftover && (is_foreign || queues.pool.is_removed()),
         });
         transfer::drain(io, &mut self.backlogs, queues)
     }
 
-    pub fn deadline(&self, now: Instant, is_serving: bool) -> Option<Instant> {
+    pub fn deadline(&self, now: Instant, links: &LinkSet) -> Option<Instant> {
         let gathered = self.backlogs.all().filter_map(|it| it.deadline(&self.backlogs.disk));
-        let retry = (is_serving && self.backlogs.has_own()).then(|| now + RETRY_INTERVAL);
+        let interval = match links.tight_size {
+            _ if links.server_list().options.is_datagram() => Pace::INTERVAL,
+            Some(_) => TIGHT_INTERVAL,
+            None => RETRY_INTERVAL,
+        };
+        let retry = match links.is_connected() {
+            true => Some(now + interval),
+            false => self.next_handover.filter(|&next| next > now),
+        };
+        let retry = retry.filter(|_| self.backlogs.has_own());
         gathered.chain(retry).chain(self.departure.as_ref().map(|it| it.deadline(now))).min()
     }
 

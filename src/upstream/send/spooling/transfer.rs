@@ -82,34 +82,39 @@ fn drain_one(
     queues: &mut Queues,
     destination: &Destination,
 ) -> bool {
+    let arrivals = backlogs.arrivals;
     let Some((backlog, disk)) = backlogs.next(destination, &queues.links) else { return false };
-    match route(destination, &queues.links, io.now()) {
+    let (direct, own) = match route(destination, &queues.links, io.now()) {
         Route::Down => {
             backlog.prepend(io, disk, Vec::new());
-            false
+            return false;
         }
-        Route::Wait => false,
+        Route::Wait => return false,
         // The unassigned frames are the older.
-        Route::Balanced { own: None } if !queues.unassigned.is_empty() => false,
-        Route::Balanced { own } => {
-            backlog.refill(io, disk);
-            // Placing may add to other backlogs, but never to this one.
-            let mut ready = std::mem::take(&mut backlog.ready);
-            let has_moved = balance(io, backlogs, queues, &mut ready, own);
-            backlogs.first(destination.clone()).0.ready = ready;
-            has_moved
-        }
-        Route::Direct(at) => {
-            backlog.refill(io, disk);
-            let (batches, mut tally) = (backlog.ready.extract(|_| true), Tally::default());
+        Route::Balanced { own: None } if !queues.unassigned.is_empty() => return false,
+        Route::Balanced { own } => (None, own),
+        Route::Direct(at) => (Some(at), None),
+    };
+    backlog.refill(io, disk);
+    let is_paced = queues.links.server_list().options.is_datagram();
+    let most = if is_paced { backlog.pace.take(io.now(), arrivals) } else { usize::MAX };
+    let mut frames = backlog.ready.take_front(most);
+    let has_moved = match direct {
+        Some(at) => {
+            let (batches, mut tally) = (frames.extract(|_| true), Tally::default());
             let (link, has_moved) = (&mut queues.links.active()[at], !batches.is_empty());
             queues.distributor.append(batches, link, &mut tally);
             tally.commit(&queues.pool);
             link.publish(io);
-            backlog.ready.publish(io);
             has_moved
         }
-    }
+        // That may add to other backlogs, but never to this one.
+        None => balance(io, backlogs, queues, &mut frames, own),
+    };
+    let ready = &mut backlogs.first(destination.clone()).0.ready;
+    ready.restore_front(frames);
+    ready.publish(io);
+    has_moved
 }
 
 /// Gives the links as many of the frames as they and the spool can take. Says whether that was any.
