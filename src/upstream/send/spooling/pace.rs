@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 const FRAME_TIME: Duration = Duration::from_micros(100);
 /// Fewer than a default receive buffer holds.
 const MOST_SAVED: u64 = 100;
-/// The most frames that one read of a client passes on at a time.
-const MOST_ARRIVALS: u64 = 1024;
+/// Frames that came during a longer gap, such as an outage, must not go all at once.
+const LONGEST_GAP: Duration = Duration::from_millis(50);
 
 /// Each new frame lets one more go, so that a backlog ends however busy the clients are.
 #[derive(Default)]
@@ -21,12 +21,13 @@ impl Pace {
 
     /// How many frames may go now.
     pub fn take(&mut self, now: Instant, arrivals: u64) -> usize {
-        let (then, before) = *self.last.get_or_insert((now, 0));
+        let (then, before) = *self.last.get_or_insert((now, arrivals));
         let saved = ((now - then).as_micros() / FRAME_TIME.as_micros()) as u64;
         // Time that has not yet earned a frame is kept.
         let time = if saved < MOST_SAVED { then + FRAME_TIME * saved as u32 } else { now };
         self.last = Some((time, arrivals));
-        (saved.min(MOST_SAVED) + (arrivals - before).min(MOST_ARRIVALS)) as usize
+        let new = if now - then <= LONGEST_GAP { arrivals - before } else { 0 };
+        (saved.min(MOST_SAVED) + new) as usize
     }
 }
 
@@ -40,6 +41,6 @@ mod tests {
         let at = |micros| start + Duration::from_micros(micros);
         assert_eq!((0..=20_000).map(|step| pace.take(at(step * 50), 0)).sum::<usize>(), 10_000);
         assert_eq!(pace.take(at(1_000_000), 70), 70);
-        assert_eq!(pace.take(at(9_000_000), 70), 100);
+        assert_eq!(pace.take(at(9_000_000), 5000), 100);
     }
 }
