@@ -113,8 +113,7 @@ impl Study {
                 })
                 .into(),
             Self::IdleSpool => {
-                // The senders can outrun the backends, and a full queue would go to disk.
-                let plain = FrameJob { queue: Some("256MiB"), ..FrameJob::LINES };
+                let plain = FrameJob::LINES;
                 vec![
                     case("no spool", Job::Frames(plain)),
                     // A spool turns `resend` on, so this tells the two costs apart.

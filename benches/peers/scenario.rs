@@ -53,8 +53,6 @@ pub struct FrameJob {
     pub resend: bool,
     /// The upstream has a spool, which must stay unused.
     pub idle_spool: bool,
-    /// In place of the default `queue`.
-    pub queue: Option<&'static str>,
     /// Graphite lines, in place of syslog-like or JSON messages.
     pub graphite: bool,
 }
@@ -78,7 +76,6 @@ impl FrameJob {
         choice: Choice::RoundRobin,
         resend: false,
         idle_spool: false,
-        queue: None,
         graphite: false,
     };
 

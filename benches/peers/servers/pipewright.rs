@@ -102,9 +102,6 @@ fn upstream(job: Job, addresses: &Addresses) -> String {
         table += "spool = { size = \"10GiB\", dir = \"spool\" }\n";
     }
     if let Job::Frames(frames) = job {
-        if let Some(queue) = frames.queue {
-            table += &format!("queue = \"{queue}\"\n");
-        }
         if frames.choice != Choice::RoundRobin {
             let key_end = if frames.graphite { ' ' } else { ':' };
             table += &format!("balance = \"hash\"\nkey = {{ until = \"{key_end}\" }}\n");

@@ -180,6 +180,17 @@ impl Batch {
         self.data = bytes;
     }
 
+    /// The same for frames that mostly lie next to each other.
+    pub fn extend_runs(&mut self, frames: Frames<'_>) {
+        for run in frames.spans.chunk_by(|left, right| left.wire().end == right.wire().start) {
+            self.ensure_memory();
+            let (start, shift) = (run[0].wire().start, self.data.len());
+            self.spans
+                .extend(run.iter().map(|span| span.moved_to(shift + span.wire().start - start)));
+            self.data.extend_from_slice(&frames.data[start..run[run.len() - 1].wire().end]);
+        }
+    }
+
     /// Encodes `payload` in place. False, and nothing added, if that fails or is longer than `room`.
     #[inline]
     pub fn push_encoded(&mut self, encoder: &dyn Encoder, payload: &[u8], room: usize) -> bool {

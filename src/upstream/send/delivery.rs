@@ -18,6 +18,9 @@ use crate::upstream::server::Server;
 pub const ACK_INTERVAL: Duration = Duration::from_millis(100);
 /// It is also asked after this many bytes, which bounds what is remembered of acknowledged frames.
 const ACK_BYTES: u64 = 512 << 10;
+/// With `resend` it is asked after each full batch, so that its memory is used again while it is still
+/// in the processor's cache.
+const RESEND_ACK_BYTES: u64 = 64 << 10;
 
 pub struct Delivery {
     server: Arc<Server>,
@@ -105,7 +108,8 @@ impl Delivery {
         let Some(output) = io.output(channel).filter(|_| !self.is_written()) else { return };
         if self.server.address.is_tcp() {
             self.unwritten.move_through(output.written, &mut self.unacknowledged);
-            if output.written - self.last_check.1 >= ACK_BYTES {
+            let interval = if self.resends { RESEND_ACK_BYTES } else { ACK_BYTES };
+            if output.written - self.last_check.1 >= interval {
                 self.last_check.1 = output.written;
                 self.confirm(pool, io.progress(channel));
             }

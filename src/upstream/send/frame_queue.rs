@@ -69,7 +69,7 @@ impl FrameQueue {
     /// Appends frames as they are, and remembers their client.
     pub(super) fn push_frames(&mut self, frames: Frames<'_>, origin: Slot) {
         self.expect(Content::Frames(frames.framing));
-        self.open.extend(frames.data, frames.spans.iter());
+        self.open.extend_runs(frames);
         self.open.set_origin(origin);
         self.seal_if_large();
     }

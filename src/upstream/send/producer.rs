@@ -38,6 +38,8 @@ pub struct Producer {
     source: Source,
     /// Frames that found no room. The client must be paused while there are any.
     refused: Option<Box<FrameQueue>>,
+    /// Whether it is among the sender's waiters. It can be with no frame refused, which saves a copy.
+    is_waiting: bool,
 }
 
 impl Producer {
@@ -48,13 +50,13 @@ impl Producer {
         source: Source,
     ) -> Self {
         shared.sender.borrow_mut().add_producer(source == Source::Mirror);
-        Self { shared: shared.clone(), client, origin, source, refused: None }
+        Self { shared: shared.clone(), client, origin, source, refused: None, is_waiting: false }
     }
 
-    /// Whether it holds refused frames. The client is woken when [`Self::retry`] is worth calling.
+    /// Whether the client must be paused. It is woken when [`Self::retry`] is worth calling.
     #[inline]
     pub fn is_blocked(&self) -> bool {
-        self.refused.is_some()
+        self.is_waiting
     }
 
     /// The memory that refused frames take.
@@ -81,6 +83,10 @@ impl Producer {
         if taken < frames.len() {
             let rest = Message::Frames(frames.starting_at(taken));
             self.refused.insert(Box::default()).push_message(rest);
+        }
+        let pauses =
+            self.refused.is_some() || (self.source == Source::Stream && sender.wants_pause());
+        if pauses && !std::mem::replace(&mut self.is_waiting, true) {
             sender.wait(self.client);
         }
     }
@@ -88,8 +94,10 @@ impl Producer {
     /// Offers the refused frames again.
     pub fn retry(&mut self, io: &mut impl Io) {
         self.offer_refused(io, WhenFull::Refuse);
-        if self.is_blocked() {
-            self.shared.sender.borrow_mut().wait(self.client);
+        let sender = &mut *self.shared.sender.borrow_mut();
+        self.is_waiting = self.is_waiting && (self.refused.is_some() || sender.wants_pause());
+        if self.is_waiting {
+            sender.wait(self.client);
         }
     }
 

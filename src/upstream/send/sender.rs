@@ -80,6 +80,12 @@ impl Sender {
         self.spooler.is_some()
     }
 
+    /// Whether a client should pause, although it takes the frames that have been read already.
+    #[inline]
+    pub fn wants_pause(&self) -> bool {
+        self.spooler.as_ref().is_some_and(|spooler| spooler.is_behind())
+    }
+
     pub fn note_stopping(&mut self) {
         self.is_stopping = true;
     }

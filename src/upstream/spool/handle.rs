@@ -29,6 +29,15 @@ pub(super) enum LaneCommand {
     Leave,
 }
 
+impl LaneCommand {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Append(blocks) | Self::Prepend(blocks) => blocks.iter().map(Block::size).sum(),
+            Self::Read { .. } | Self::Leave => 0,
+        }
+    }
+}
+
 pub(super) enum Command {
     Lane(Arc<Lane>, Account, LaneCommand),
     Release(SegmentName, Run),
@@ -95,6 +104,21 @@ impl Spool {
     /// is what the upstream has in memory, which a stop must be able to add.
     pub fn room(&self, uses_reserve: bool, held: usize) -> Room {
         self.state.room(uses_reserve, held)
+    }
+
+    /// Whether clients that can wait should let the disk catch up.
+    pub fn is_behind(&self) -> bool {
+        self.state.is_behind()
+    }
+
+    /// For the memory of a later read. It must have no lease.
+    pub fn give_spare(&self, block: Block) {
+        self.state.give_spare(block);
+    }
+
+    /// A block that has been written, for its memory.
+    pub fn take_spare(&self) -> Option<Block> {
+        self.state.take_spare()
     }
 
     pub fn size(&self) -> u64 {
@@ -164,6 +188,7 @@ impl Spool {
     }
 
     fn send_for(&self, lane: &Arc<Lane>, account: &Account, command: LaneCommand) {
+        self.state.in_transit.fetch_add(command.size(), Relaxed);
         self.send(Command::Lane(lane.clone(), account.clone(), command));
     }
 

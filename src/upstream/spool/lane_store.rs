@@ -165,7 +165,10 @@ impl LaneStore {
         *written = frames.end;
         let is_whole = frames.end == block.spans.len();
         self.state.add_to_files(size, count as u64);
-        Ok(Written::Record(size, is_whole.then(|| self.take_unwritten(at)?.lease).flatten()))
+        let mut whole = is_whole.then(|| self.take_unwritten(at)).flatten();
+        let lease = whole.as_mut().and_then(|block| block.lease.take());
+        whole.into_iter().for_each(|block| self.state.give_spare(block));
+        Ok(Written::Record(size, lease))
     }
 
     /// The next frames, or none if all have been read. `lease` makes the lease for those of a segment.
@@ -178,10 +181,11 @@ impl LaneStore {
             let Part::Written(segment) = &mut self.parts[at] else {
                 return Ok(self.take_unwritten(at).into_iter().collect());
             };
-            let read = segment.read(folder, &mut |damage| {
-                self.state.take_from_files(0, damage.frames);
-                self.account.count_damage(damage);
-            });
+            let read =
+                segment.read(folder, self.state.take_spare().unwrap_or_default(), &mut |damage| {
+                    self.state.take_from_files(0, damage.frames);
+                    self.account.count_damage(damage);
+                });
             let Some(mut read) = read? else {
                 self.remove_if_released(at, folder);
                 continue;

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
 
 use super::block::{Block, Framing};
@@ -19,16 +19,45 @@ const WINDOW: u64 = 64 << 10;
 
 /// All that a record holds but the bytes of its frames.
 #[derive(Serialize, Deserialize)]
-struct Index {
+struct Index<Frames> {
     first: u64,
     time: u64,
     destination: Destination,
     inherited: Arc<str>,
     framing: Framing,
     /// For each frame, the lengths of what precedes the payload, of the payload, and of what follows.
-    frames: Vec<[u32; 3]>,
+    frames: Frames,
     /// Runs of frames from one client slot.
     origins: Vec<(u32, Slot)>,
+}
+
+/// Writes spans as a `Vec<[u32; 3]>` is written, but faster.
+struct Lengths<'a>(&'a [Span]);
+
+impl Serialize for Lengths<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().map(|span| {
+            let (wire, payload) = (span.wire(), span.payload());
+            (
+                Length(payload.start - wire.start),
+                Length(payload.len()),
+                Length(wire.end - payload.end),
+            )
+        }))
+    }
+}
+
+struct Length(usize);
+
+impl Serialize for Length {
+    #[inline(always)]
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            // The same byte, without a call of `memcpy` for it.
+            ..128 => serializer.serialize_u8(self.0 as u8),
+            _ => serializer.serialize_u32(self.0 as u32),
+        }
+    }
 }
 
 /// What a record says besides its frames.
@@ -50,10 +79,6 @@ pub fn encode(
     let spans = &block.spans[frames.clone()];
     let ends = spans.first().zip(spans.last());
     let data = &block.data[ends.map_or(0..0, |(first, last)| first.wire().start..last.wire().end)];
-    let lengths = |span: &Span| {
-        let (wire, payload) = (span.wire(), span.payload());
-        [payload.start - wire.start, payload.len(), wire.end - payload.end].map(|it| it as u32)
-    };
     let known = block.origins.len();
     let origins = block.origins[frames.start.min(known)..frames.end.min(known)].chunk_by(Slot::eq);
     let Label { first, destination, inherited } = label;
@@ -63,7 +88,7 @@ pub fn encode(
         destination,
         inherited,
         framing: block.framing.clone(),
-        frames: spans.iter().map(lengths).collect(),
+        frames: Lengths(spans),
         origins: origins.map(|run| (run.len() as u32, run[0])).collect(),
     };
     let mut head = Vec::with_capacity(256 + 4 * spans.len());
@@ -119,9 +144,10 @@ impl Record {
         self.label.first..self.label.first + self.block.spans.len() as u64
     }
 
-    fn decode(bytes: Range<u64>, index: &[u8], data: Vec<u8>) -> Option<Self> {
+    fn decode(bytes: Range<u64>, index: &[u8], block: Block) -> Option<Self> {
+        let Block { data, mut spans, mut origins, .. } = block;
         let Index { first, time, destination, inherited, framing, frames, origins: runs } =
-            postcard::from_bytes(index).ok()?;
+            postcard::from_bytes::<Index<Vec<[u32; 3]>>>(index).ok()?;
         let framed: u64 = frames.as_flattened().iter().map(|&length| u64::from(length)).sum();
         let with_origin: u64 = runs.iter().map(|&(frames, _)| u64::from(frames)).sum();
         let count = frames.len() as u64;
@@ -135,7 +161,9 @@ impl Record {
             end += before + payload + after;
             Span::new(start..end, start + before..end - after)
         };
-        let (spans, mut origins) = (frames.iter().map(span).collect(), Vec::new());
+        spans.clear();
+        spans.extend(frames.iter().map(span));
+        origins.clear();
         for (frames, origin) in runs {
             origins.resize(origins.len() + frames as usize, origin);
         }
@@ -150,14 +178,21 @@ pub struct Reader<R> {
     offset: u64,
     length: u64,
     salt: u64,
+    /// Its memory is for the next record.
+    spare: Block,
 }
 
 impl<R: Read + Seek> Reader<R> {
     pub fn new(mut file: R, offset: u64, salt: u64) -> io::Result<Self> {
         let length = file.seek(SeekFrom::End(0))?;
-        let mut reader = Self { file: BufReader::new(file), offset, length, salt };
+        let mut reader =
+            Self { file: BufReader::new(file), offset, length, salt, spare: Block::default() };
         reader.seek(offset)?;
         Ok(reader)
+    }
+
+    pub fn reusing(self, spare: Block) -> Self {
+        Self { spare, ..self }
     }
 
     pub fn seek(&mut self, offset: u64) -> io::Result<()> {
@@ -185,9 +220,11 @@ impl<R: Read + Seek> Reader<R> {
         if end > self.length {
             return Ok(None);
         }
-        let (index, data) = (self.read(header.index.into())?, self.read(header.data.into())?);
-        let is_whole = header.checksum == checksum(&data, checksum(&index, self.salt));
-        Ok(is_whole.then(|| Record::decode(self.offset..end, &index, data)).flatten())
+        let (index, mut block) = (self.read(header.index.into())?, std::mem::take(&mut self.spare));
+        block.data.resize(header.data as usize, 0);
+        self.file.read_exact(&mut block.data)?;
+        let is_whole = header.checksum == checksum(&block.data, checksum(&index, self.salt));
+        Ok(is_whole.then(|| Record::decode(self.offset..end, &index, block)).flatten())
     }
 
     /// The offset of the first valid header from `offset` on, or else the end.

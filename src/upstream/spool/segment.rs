@@ -127,13 +127,16 @@ impl Segment {
     pub fn read(
         &mut self,
         folder: &Folder,
+        spare: Block,
         report: &mut impl FnMut(Damage),
     ) -> io::Result<Option<Read>> {
         let first = match folder.read(self.name) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
-            file => {
-                self.first_unread(Reader::new(file?, self.next.1, self.name.salt)?, folder, report)?
-            }
+            file => self.first_unread(
+                Reader::new(file?, self.next.1, self.name.salt)?.reusing(spare),
+                folder,
+                report,
+            )?,
         };
         let Some((first, mut reader)) = first else {
             self.skip_to((self.summary.frames, self.summary.end), folder, report);

@@ -2,8 +2,8 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -15,6 +15,11 @@ use crate::upstream::gauge::Gauge;
 
 /// The most that waits in memory for the disk, on all workers together.
 pub const MEMORY: usize = 16 << 20;
+/// Clients that can wait do so from here on, so that the frames are written while they are in the
+/// processor's cache, and their buffers are used again.
+const IN_TRANSIT: usize = 2 << 20;
+const SPARE_BLOCKS: usize = 12;
+const LARGEST_SPARE: usize = 1 << 20;
 const SEGMENT_OVERHEAD: u64 = 1024;
 /// A disk that takes longer than this for one step is no longer worth pausing clients for.
 const HUNG: Duration = Duration::from_secs(2);
@@ -98,6 +103,10 @@ pub struct State {
     /// When the thread began its present step. 0 while it is idle.
     busy_since: AtomicU64,
     created: Instant,
+    /// Blocks whose memory can be used again, by a sender or for a read.
+    spare: Mutex<Vec<Block>>,
+    /// The size of the blocks that the thread has been sent, and has not yet tried to write.
+    pub in_transit: AtomicUsize,
 }
 
 impl State {
@@ -121,6 +130,8 @@ impl State {
             full_at,
             busy_since,
             created: Instant::now(),
+            spare: Mutex::default(),
+            in_transit: 0.into(),
         }
     }
 
@@ -176,6 +187,29 @@ impl State {
         let settings = self.settings.load();
         let fits = settings.evicts || self.capacity_under(settings.size) >= self.memory() + bytes;
         self.memory() + bytes == 0 || (fits && !self.is_failing.load(Relaxed))
+    }
+
+    pub fn note_arrived(&self, size: usize) {
+        self.in_transit.fetch_sub(size, Relaxed);
+        self.progress.fetch_add((size > 0).into(), SeqCst);
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.in_transit.load(Relaxed) >= IN_TRANSIT && !self.is_hung()
+    }
+
+    /// Nobody waits for the lock, since a spare block only saves an allocation.
+    pub fn give_spare(&self, block: Block) {
+        if (1..=LARGEST_SPARE).contains(&block.data.capacity())
+            && let Ok(mut spare) = self.spare.try_lock()
+            && spare.len() < SPARE_BLOCKS
+        {
+            spare.push(block);
+        }
+    }
+
+    pub fn take_spare(&self) -> Option<Block> {
+        self.spare.try_lock().ok()?.pop()
     }
 
     pub fn set_busy(&self, is_busy: bool) {

@@ -240,6 +240,8 @@ impl Store {
     /// Returns when a leftover will stop holding up new frames.
     fn publish(&mut self, settings: &Settings, now: Instant) -> Option<Instant> {
         self.lanes.retain(|_, entry| !entry.frames.is_empty() || entry.read.is_some());
+        // An idle spool holds no memory.
+        while self.lanes.is_empty() && self.state.take_spare().is_some() {}
         let (mut listed, mut settles) = (Vec::new(), Vec::new());
         for Entry { frames, left, .. } in self.lanes.values_mut() {
             let Some(settled) = left.map(|moved| moved + SETTLE) else { continue };

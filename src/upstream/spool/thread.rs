@@ -43,6 +43,8 @@ pub struct Worker {
     watchers: Vec<Weak<dyn Fn() + Send + Sync>>,
     /// What the watchers were last woken for.
     announced: (Arc<Leftovers>, u64),
+    /// The size of the blocks that have come in this step.
+    arrived: usize,
     configured: Vec<Sender<()>>,
     closed: Option<Sender<()>>,
 }
@@ -56,8 +58,21 @@ impl Worker {
         state.leftovers.store(leftovers.clone());
         let spool = Arc::new(Spool { state: state.clone(), commands: sender });
         let (store, announced) = (Store::new(folder, &spool), (leftovers, 0));
-        let (watchers, configured, closed) = Default::default();
-        Ok((spool, Self { store, state, commands, found, watchers, announced, configured, closed }))
+        let (watchers, arrived, configured, closed) = Default::default();
+        Ok((
+            spool,
+            Self {
+                store,
+                state,
+                commands,
+                found,
+                watchers,
+                announced,
+                arrived,
+                configured,
+                closed,
+            },
+        ))
     }
 
     fn run(mut self) {
@@ -79,6 +94,7 @@ impl Worker {
         self.apply_waiting(COMMANDS_A_STEP, now);
         let deadline = self.store.work(now);
         self.configured.clear();
+        self.state.note_arrived(std::mem::take(&mut self.arrived));
         self.state.set_busy(false);
         let (leftovers, progress) = (self.state.leftovers.load(), self.state.progress.load(SeqCst));
         let is_news = (progress != self.announced.1 && self.state.is_awaited.swap(false, SeqCst))
@@ -114,7 +130,10 @@ impl Worker {
     fn apply(&mut self, command: Command, now: Instant) {
         self.state.set_busy(true);
         match command {
-            Command::Lane(lane, account, command) => self.store.apply(lane, account, command, now),
+            Command::Lane(lane, account, command) => {
+                self.arrived += command.size();
+                self.store.apply(lane, account, command, now)
+            }
             Command::Release(name, run) => self.store.release(name, run, now),
             Command::Watch(watcher) => {
                 // The leftovers may have changed since it looked.

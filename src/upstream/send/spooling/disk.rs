@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::engine::FramingId;
+use crate::engine::{FramingId, buffer_pool};
 use crate::upstream::pool::Pool;
 use crate::upstream::send::batch::{Batch, Content};
 use crate::upstream::server_list::ServerProtocol;
@@ -34,7 +34,15 @@ impl Disk {
     }
 
     pub fn append(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
+        self.reuse_written();
         self.spool.append(lane, &self.account, self.blocks(lane, batches));
+    }
+
+    /// Lets the next frames be gathered in the memory of those that have been written.
+    pub fn reuse_written(&self) {
+        while let Some(block) = self.spool.take_spare() {
+            Batch::from_block(block, Content::Bytes).recycle();
+        }
     }
 
     pub fn prepend(&self, lane: &Arc<Lane>, batches: Vec<Batch>) {
@@ -42,6 +50,7 @@ impl Disk {
     }
 
     pub fn read(&self, lane: &Arc<Lane>, ticket: u64) {
+        self.spool.give_spare(buffer_pool::take::<Batch>().into_block(Framing::None, 0));
         self.spool.read(lane, &self.account, ticket, &self.waker);
     }
 

@@ -9,6 +9,7 @@ mod backlog;
 mod backlogs;
 mod departure;
 mod disk;
+mod meter;
 mod pace;
 mod placing;
 mod route;

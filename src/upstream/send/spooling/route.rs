@@ -72,6 +72,10 @@ pub fn route(destination: &Destination, links: &LinkSet, now: Instant) -> Route 
         }
         Destination::Chosen(_) if position.is_some_and(stays) => by_own_link(Route::Direct),
         _ if !links.has_server() => Route::Down,
+        // A lone server gets the batches as they are, with no copy.
+        _ if links.len() == 1 && !has_owners(options) && wants_more(links.get(0)) => {
+            Route::Direct(0)
+        }
         _ if has_owners(options) || links.serving().any(wants_more) => {
             Route::Balanced { own: None }
         }

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use super::backlogs::Backlogs;
 use super::departure::{Departure, Stage};
 use super::disk::Disk;
+use super::meter::Meter;
 use super::pace::Pace;
 use super::placing::{Placing, Terms};
 use super::route::{READ_AHEAD, Route, has_owners, route};
 use super::transfer;
 use crate::engine::{Frames, Span};
-use crate::stats::Dropped;
+use crate::stats::{Dropped, Stat};
 use crate::upstream::hashing::Slot;
 use crate::upstream::options::QueuePolicy;
 use crate::upstream::send::accounting::{DroppedBy, Tally, count_dropped, count_received};
@@ -35,6 +36,7 @@ pub struct Spooler {
     /// Whether its sender has clients, or expects some.
     is_live: bool,
     is_stopping: bool,
+    meter: Meter,
     departure: Option<Departure>,
     /// If the spool has passed to another upstream, when that next gets the frames that have no server.
     next_handover: Option<Instant>,
@@ -50,6 +52,7 @@ impl Spooler {
             backlogs,
             is_live: false,
             is_stopping: false,
+            meter: Meter::default(),
             departure: None,
             next_handover: None,
             progress: 0,
@@ -75,6 +78,17 @@ impl Spooler {
                 .any(|lane| can_send(lane, queues) && !self.backlogs.disk.is_foreign())
     }
 
+    /// Whether clients should read no more until the disk has caught up. If so, they are woken then.
+    #[inline]
+    pub fn is_behind(&self) -> bool {
+        let is_behind = self.backlogs.has_own() && self.spool().is_behind();
+        if is_behind {
+            self.spool().await_progress();
+        }
+        // The disk may have caught up before it was asked to say so.
+        is_behind && self.spool().is_behind()
+    }
+
     /// Gives new frames to the links, unless older ones wait, and spools the rest. Says how many it took.
     #[inline]
     pub fn send(
@@ -89,6 +103,7 @@ impl Spooler {
             self.follow(queues);
         }
         let held = self.measure_memory(io, queues);
+        self.meter.advance(io.now(), || bytes_written(queues));
         let options = &queues.links.server_list().options;
         let (has_owners, drops) = (has_owners(options), options.when_full != QueuePolicy::Pause);
         let terms = Terms { source, drops, uses_reserve: self.is_stopping, held };
@@ -111,6 +126,11 @@ impl Spooler {
                 break;
             }
             overflows = !queues.write(io);
+            let can_wait =
+                source == WhenFull::Refuse && !self.is_stopping && self.backlogs.is_empty();
+            if overflows && can_wait && self.meter.is_fast(bytes_written(queues)) {
+                return taken;
+            }
         }
         if taken < frames.len() && !(is_direct && has_owners) {
             taken += self.gather(io, frames.starting_at(taken), origin, terms);
@@ -126,6 +146,9 @@ impl Spooler {
     pub fn poll(&mut self, io: &mut impl Io, queues: &mut Queues, stage: Stage) -> bool {
         let progress = self.spool().progress();
         let mut has_moved = std::mem::replace(&mut self.progress, progress) != progress;
+        if has_moved && !queues.links.is_connected() {
+            self.backlogs.disk.reuse_written();
+        }
         self.measure_memory(io, queues);
         if let Some(most) = queues.links.tight_size {
             for link in queues.links.active().iter_mut().filter(|link| link.size() >= most) {
@@ -259,6 +282,16 @@ impl Spooler {
         }
         fitting.len() + dropped
     }
+}
+
+fn bytes_written(queues: &Queues) -> u64 {
+    queues
+        .links
+        .server_list()
+        .members
+        .iter()
+        .map(|it| it.server.counters().get(Stat::BytesOut))
+        .sum()
 }
 
 /// Whether a leftover is one for this sender. Frames that inherited no framer can take any.

@@ -2,13 +2,14 @@
 
 use super::backlogs::Backlogs;
 use super::placing::{Placing, Terms};
-use super::route::{Route, route};
+use super::route::{Route, is_unplaced, route};
 use crate::stats::CloseReason;
 use crate::upstream::send::accounting::Tally;
 use crate::upstream::send::batch::{Batch, Content};
 use crate::upstream::send::frame_queue::FrameQueue;
 use crate::upstream::send::io::Io;
 use crate::upstream::send::link::Link;
+use crate::upstream::send::link_set::LinkSet;
 use crate::upstream::send::queues::Queues;
 use crate::upstream::spool::Destination;
 
@@ -76,6 +77,10 @@ pub fn drain(io: &mut impl Io, backlogs: &mut Backlogs, queues: &mut Queues) -> 
     has_moved
 }
 
+fn is_balanced(destination: &Destination, links: &LinkSet) -> bool {
+    *destination == Destination::Any || is_unplaced(destination, links)
+}
+
 fn drain_one(
     io: &mut impl Io,
     backlogs: &mut Backlogs,
@@ -91,7 +96,9 @@ fn drain_one(
         }
         Route::Wait => return false,
         // The unassigned frames are the older.
-        Route::Balanced { own: None } if !queues.unassigned.is_empty() => return false,
+        _ if !queues.unassigned.is_empty() && is_balanced(destination, &queues.links) => {
+            return false;
+        }
         Route::Balanced { own } => (None, own),
         Route::Direct(at) => (Some(at), None),
     };
