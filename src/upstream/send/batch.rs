@@ -209,6 +209,11 @@ impl Batch {
         false
     }
 
+    pub fn reserve(&mut self, bytes: usize) {
+        self.ensure_memory();
+        self.data.reserve_exact(bytes);
+    }
+
     pub fn push_bytes(&mut self, bytes: &[u8]) {
         self.ensure_memory();
         self.data.extend_from_slice(bytes);

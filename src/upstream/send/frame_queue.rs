@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::accounting::Charge;
-use super::batch::{Batch, Content};
+use super::batch::{Batch, Content, size_of_frames};
 use super::eviction::Arrivals;
 use super::io::Io;
 use crate::engine::{Frames, Message};
@@ -69,6 +69,11 @@ impl FrameQueue {
     /// Appends frames as they are, and remembers their client.
     pub(super) fn push_frames(&mut self, frames: Frames<'_>, origin: Slot) {
         self.expect(Content::Frames(frames.framing));
+        // More such frames will follow, and a batch that grew in steps would be copied at each.
+        let size = size_of_frames(frames);
+        if self.open.is_empty() && size >= BATCH_SIZE / 4 {
+            self.open.reserve(BATCH_SIZE + size);
+        }
         self.open.extend_runs(frames);
         self.open.set_origin(origin);
         self.seal_if_large();

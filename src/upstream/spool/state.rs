@@ -17,7 +17,7 @@ use crate::upstream::gauge::Gauge;
 pub const MEMORY: usize = 16 << 20;
 /// Clients that can wait do so from here on, so that the frames are written while they are in the
 /// processor's cache, and their buffers are used again.
-const IN_TRANSIT: usize = 2 << 20;
+const IN_TRANSIT: usize = 1 << 20;
 const SPARE_BLOCKS: usize = 12;
 const LARGEST_SPARE: usize = 1 << 20;
 const SEGMENT_OVERHEAD: u64 = 1024;
