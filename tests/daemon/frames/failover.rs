@@ -10,7 +10,7 @@ use super::traffic::{
 };
 use super::traffic::{dropped, next_datagram, udp_socket};
 use super::{assert_share, per_frame_config, start_with_collectors};
-use crate::support::{Daemon, KIB, MIB, Server, count, wait_until};
+use crate::support::{Daemon, KIB, MIB, Server, count, wait_for, wait_until};
 
 #[test]
 fn a_server_restarted_under_load_truncates_no_frame_and_regains_its_share() {
@@ -115,9 +115,10 @@ fn queue_keeps_the_keys_of_a_server_that_is_down_even_when_full() {
     let sender = send_in_background(daemon.connect("in"), numbered(0..LINES));
     wait_for_state(&daemon, 0, Down);
     wait_until_paused(&daemon, 1);
-    let status = daemon.upstream("out");
+    let status = wait_for("only the frames of the dead server to be queued", || {
+        Some(daemon.upstream("out")).filter(|it| it.frames_queued == it.servers[0].frames_queued)
+    });
     assert!(status.frames_queued > 1000);
-    assert_eq!(status.frames_queued, status.servers[0].frames_queued);
     wait_for_lines(&collectors, status.frames_written as usize);
     collectors[0].server.restart();
     assert!(sender.join().unwrap());

@@ -5,7 +5,7 @@ use super::numbered::{expect_each_once, numbered, numbers_at};
 use super::traffic::{all_written, dropped, send_in_background, udp_socket, wait_until_drained};
 use super::traffic::{wait_for_received, wait_until_paused};
 use super::{list, per_frame_config, start_with_collectors};
-use crate::support::{Daemon, KIB, MIB, count};
+use crate::support::{Daemon, KIB, MIB, count, wait_until};
 
 #[test]
 fn the_queue_limit_holds_across_workers_and_paused_clients_lose_nothing() {
@@ -25,8 +25,12 @@ fn the_queue_limit_holds_across_workers_and_paused_clients_lose_nothing() {
         // Workers that fill the last free space at the same moment may each add a batch.
         assert!((256 * KIB..768 * KIB).contains(&(server.bytes_queued as usize)), "{server:?}");
     }
-    let queued: u64 = status.servers.iter().map(|server| server.frames_queued).sum();
-    assert_eq!(status.frames_received, status.frames_written + queued);
+    // A frozen server's kernel still takes a little now and then, and counters are read one by one.
+    wait_until("the servers' queues to hold all that is not written", || {
+        let status = daemon.upstream("out");
+        let queued: u64 = status.servers.iter().map(|server| server.frames_queued).sum();
+        status.frames_received == status.frames_written + queued
+    });
 
     collectors.iter().for_each(Collector::thaw);
     assert!(senders.into_iter().all(|sender| sender.join().unwrap()));

@@ -106,11 +106,13 @@ pub fn wait_for_received(daemon: &Daemon, upstream: &str, received: usize) -> Up
 #[track_caller]
 pub fn wait_until_drained(daemon: &Daemon, upstream: &str, received: usize) -> UpstreamStatus {
     wait_for_received(daemon, upstream, received);
-    let status = wait_for("the queues to empty", || {
+    wait_until("the queues to empty", || {
         let status = daemon.upstream(upstream);
         let in_servers: u64 = status.servers.iter().map(|server| server.frames_queued).sum();
-        (status.frames_queued + status.bytes_queued + in_servers == 0).then_some(status)
+        status.frames_queued + status.bytes_queued + in_servers == 0
     });
+    // Counters are read one by one, so some of that status may have been older than the queues.
+    let status = daemon.upstream(upstream);
     assert_eq!(status.frames_written as usize + dropped(&status), received);
     status
 }
