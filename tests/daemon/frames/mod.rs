@@ -55,7 +55,7 @@ fn start_with_collectors<const N: usize>(settings: &str) -> (Daemon, [Collector;
 
 /// A config whose listener `in` routes lines per frame. The collectors are the upstreams `a`, `b`
 /// and so on, which all have `settings`.
-fn routed_config<'a>(
+pub fn routed_config<'a>(
     routes: &str,
     collectors: impl IntoIterator<Item = &'a Collector>,
     settings: &str,

@@ -7,6 +7,7 @@ mod damage;
 mod limits;
 mod outages;
 mod owners;
+mod routes;
 mod version_1;
 
 use std::fs;
