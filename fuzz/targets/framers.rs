@@ -26,17 +26,51 @@ struct Case<'a> {
 
 #[derive(Arbitrary, Debug)]
 enum Framer<'a> {
-    Line { crlf: bool, flush: bool, on_newline: u8 },
-    Delimiter { delimiters: Vec<&'a [u8]>, start: Option<&'a [u8]>, flush: bool },
+    Line {
+        crlf: bool,
+        flush: bool,
+        on_newline: u8,
+    },
+    Delimiter {
+        delimiters: Vec<&'a [u8]>,
+        start: Option<&'a [u8]>,
+        flush: bool,
+    },
     FixedLength(u8),
-    LengthField { offset: u8, width: u8, little: bool, adjustment: i8, strip: Option<u8> },
-    ExtremeLengthField { offset: u16, width: u8, adjustment: i32, strip: Option<u16> },
-    DecimalLengthField { bcd: bool, offset: u8, width: u8, adjustment: i8, strip: Option<u8> },
+    LengthField {
+        offset: u8,
+        width: u8,
+        little: bool,
+        adjustment: i8,
+        strip: Option<u8>,
+    },
+    ExtremeLengthField {
+        offset: u16,
+        width: u8,
+        adjustment: i32,
+        strip: Option<u16>,
+    },
+    DecimalLengthField {
+        bcd: bool,
+        offset: u8,
+        width: u8,
+        adjustment: i8,
+        strip: Option<u8>,
+    },
     Varint,
-    Json { compact: bool },
-    Syslog { line: bool, flush: bool, on_newline: u8 },
+    Json {
+        compact: bool,
+    },
+    Syslog {
+        line: bool,
+        flush: bool,
+        on_newline: u8,
+    },
     /// It writes counts: its lines would end in LF, which it may not read as a delimiter.
-    DelimitedSyslog { delimiters: Vec<&'a [u8]>, flush: bool },
+    DelimitedSyslog {
+        delimiters: Vec<&'a [u8]>,
+        flush: bool,
+    },
     Mllp,
 }
 
