@@ -273,13 +273,16 @@ impl Distributor {
             return 0;
         }
         let mut shards: Shards = buffer_pool::take();
-        let copies = shards.sort(frames, &self.options, &self.balancer, &mut self.cursor);
-        for (at, spans) in shards.iter().filter(|(_, spans)| !spans.is_empty()) {
-            links[at].intake().tail().extend(frames.data, spans.iter());
+        for spans in frames.spans.chunks(Shards::FRAMES.max(links.len())) {
+            let part = Frames { spans, ..frames };
+            let copies = shards.sort(part, &self.options, &self.balancer, &mut self.cursor);
+            for (at, spans) in shards.iter().filter(|(_, spans)| !spans.is_empty()) {
+                links[at].intake().tail().extend(frames.data, spans.iter());
+            }
+            // Each copy counts as received. The caller counts the first.
+            tally.add_received(part.len() * copies.saturating_sub(1));
         }
         buffer_pool::give(shards);
-        // Each copy counts as received. The caller counts the first.
-        tally.add_received(frames.len() * copies.saturating_sub(1));
         frames.len()
     }
 

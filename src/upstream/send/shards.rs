@@ -10,14 +10,17 @@ use crate::upstream::options::UpstreamOptions;
 #[derive(Default)]
 pub struct Shards {
     hashes: Vec<KeyHash>,
-    /// The servers of the frame at hand.
-    replicas: Vec<usize>,
+    /// The server of each frame, or with replicas the servers of the frame at hand.
+    servers: Vec<usize>,
     /// The frames of each server, by its index.
     spans: Vec<Vec<Span>>,
 }
 
 impl Shards {
-    /// Call it once. Says how many servers each frame has, which is 0 if there are none.
+    /// So many short frames stay in the processor's cache from their hash to their copy.
+    pub const FRAMES: usize = 1024;
+
+    /// Forgets the last frames. Says how many servers each frame has, which is 0 if there are none.
     pub fn sort(
         &mut self,
         frames: Frames<'_>,
@@ -25,23 +28,24 @@ impl Shards {
         balancer: &Balancer,
         cursor: &mut Cursor,
     ) -> usize {
+        self.reset();
         let Some(last_server) = balancer.indexes().last() else { return 0 };
         self.spans.resize_with(self.spans.len().max(last_server + 1), Vec::new);
         options.hash_each(frames, &mut self.hashes);
-        let (spans, hashed) = (&mut self.spans[..], self.hashes.iter().zip(frames.spans));
+        let spans = &mut self.spans[..];
         if options.replicas == 1 {
-            for (&hash, span) in hashed {
-                if let Some(server) = balancer.owner(cursor, hash) {
-                    spans[server].push(*span);
-                }
+            let owner = |&hash| balancer.owner(cursor, hash).unwrap_or(usize::MAX);
+            self.servers.extend(self.hashes.iter().map(owner));
+            for (&server, span) in self.servers.iter().zip(frames.spans) {
+                spans.get_mut(server).into_iter().for_each(|spans| spans.push(*span));
             }
             return 1;
         }
-        for (&hash, span) in hashed {
-            balancer.replicas(cursor, hash, &mut self.replicas);
-            self.replicas.iter().for_each(|&server| spans[server].push(*span));
+        for (&hash, span) in self.hashes.iter().zip(frames.spans) {
+            balancer.replicas(cursor, hash, &mut self.servers);
+            self.servers.iter().for_each(|&server| spans[server].push(*span));
         }
-        self.replicas.len()
+        self.servers.len()
     }
 
     /// Each server's index, with its frames.
@@ -53,13 +57,13 @@ impl Shards {
 impl Reusable for Shards {
     fn reset(&mut self) {
         self.hashes.clear();
-        self.replicas.clear();
+        self.servers.clear();
         self.spans.iter_mut().for_each(Vec::clear);
     }
 
     fn footprint(&self) -> usize {
         let lists = self.spans.iter().map(Reusable::footprint).sum::<usize>();
-        self.hashes.footprint() + self.replicas.footprint() + self.spans.footprint() + lists
+        self.hashes.footprint() + self.servers.footprint() + self.spans.footprint() + lists
     }
 }
 
