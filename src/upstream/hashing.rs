@@ -6,7 +6,7 @@
 
 use std::net::IpAddr;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use twox_hash::XxHash3_64;
 
 use super::carbon_ring::{fnv1a_64, fnv1a_position, md5_position};
 use super::key::Key;
@@ -20,7 +20,7 @@ pub const SLOTS: usize = 1 << Slot::BITS;
 
 #[inline(always)]
 fn slot_of(key: &[u8]) -> Slot {
-    (xxh3_64(key) >> (u64::BITS - Slot::BITS)) as Slot
+    (XxHash3_64::oneshot(key) >> (u64::BITS - Slot::BITS)) as Slot
 }
 
 /// Clients with no IP address share one slot.
@@ -111,11 +111,12 @@ pub struct HashNode {
 
 impl HashNode {
     pub fn new(identity: &str, weight: u32) -> Self {
-        Self { seed: xxh3_64(identity.as_bytes()), weight }
+        Self { seed: XxHash3_64::oneshot(identity.as_bytes()), weight }
     }
 
     fn draw(self, slot: Slot) -> Draw {
-        Draw { number: xxh3_64_with_seed(&slot.to_be_bytes(), self.seed), weight: self.weight }
+        let number = XxHash3_64::oneshot_with_seed(self.seed, &slot.to_be_bytes());
+        Draw { number, weight: self.weight }
     }
 }
 

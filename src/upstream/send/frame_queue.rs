@@ -67,16 +67,22 @@ impl FrameQueue {
     }
 
     /// Appends frames as they are, and remembers their client.
-    pub(super) fn push_frames(&mut self, frames: Frames<'_>, origin: Slot) {
+    pub(super) fn push_frames(&mut self, mut frames: Frames<'_>, origin: Slot) {
         self.expect(Content::Frames(frames.framing));
         // More such frames will follow, and a batch that grew in steps would be copied at each.
-        let size = size_of_frames(frames);
-        if self.open.is_empty() && size >= BATCH_SIZE / 4 {
-            self.open.reserve(BATCH_SIZE + size);
+        let is_bulk = size_of_frames(frames) >= BATCH_SIZE / 4;
+        // A large read is cut up, since batches of one size can use each other's memory.
+        while let Some(first) = frames.spans.first() {
+            if is_bulk && self.open.is_empty() {
+                self.open.reserve(BATCH_SIZE);
+            }
+            let end = first.wire().start + BATCH_SIZE.saturating_sub(self.open.wire().len());
+            let count = frames.spans.partition_point(|span| span.wire().end <= end).max(1);
+            self.open.extend_runs(Frames { spans: &frames.spans[..count], ..frames });
+            self.open.set_origin(origin);
+            self.seal_if_large();
+            frames = frames.starting_at(count);
         }
-        self.open.extend_runs(frames);
-        self.open.set_origin(origin);
-        self.seal_if_large();
     }
 
     /// Says what will be appended to [`Self::tail`] from now on.

@@ -1,5 +1,6 @@
 //! Frames in memory, on their way into a spool or out of it.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -45,14 +46,24 @@ impl Block {
         self.spans.iter().map(|span| &self.data[span.payload()])
     }
 
+    /// The bytes of these frames, with their framing.
+    pub(super) fn wire(&self, frames: Range<usize>) -> &[u8] {
+        let spans = &self.spans[frames];
+        let ends = spans.first().zip(spans.last());
+        &self.data[ends.map_or(0..0, |(first, last)| first.wire().start..last.wire().end)]
+    }
+
     /// How many frames from `first` on fit in `size`. It is at least one.
     pub(super) fn frames_within(&self, first: usize, size: usize) -> usize {
-        let mut total = 0;
+        let (spans, mut total) = (&self.spans[first..], 0);
+        if self.size() <= size {
+            return spans.len();
+        }
         let fits = |span: &&Span| {
             total += span.wire().len() + size_of::<Span>();
             total <= size
         };
-        self.spans[first..].iter().take_while(fits).count().max(1)
+        spans.iter().take_while(fits).count().max(1)
     }
 
     pub fn discard_first(&mut self, frames: usize) {

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
-use std::io;
+use std::io::{self, IoSlice};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::account::Account;
@@ -37,6 +38,13 @@ impl Part {
         }
     }
 
+    fn unwritten(&self) -> Option<(&Block, usize)> {
+        match self {
+            Self::Written(_) => None,
+            Self::Unwritten(block, written) => Some((block, *written)),
+        }
+    }
+
     fn unread(&self) -> u64 {
         match self {
             Self::Written(segment) => segment.unread(),
@@ -45,12 +53,12 @@ impl Part {
     }
 }
 
-/// What an attempt to write a record came to.
+/// What an attempt to write came to.
 pub enum Written {
     Nothing,
-    /// Its size, and the lease of a block that is now written whole.
-    Record(u64, Option<Arc<Lease>>),
-    /// It would take this much.
+    /// Their size, and the leases of the blocks that are now written whole.
+    Records(u64, Vec<Arc<Lease>>),
+    /// The first would take this much.
     NoSpace(u64),
 }
 
@@ -106,10 +114,7 @@ impl LaneStore {
     }
 
     pub fn oldest_unwritten(&self) -> Option<u64> {
-        match &self.parts[self.first_unwritten()?] {
-            Part::Unwritten(block, _) => Some(block.time),
-            Part::Written(_) => None,
-        }
+        self.parts[self.first_unwritten()?].unwritten().map(|(block, _)| block.time)
     }
 
     pub fn append(&mut self, blocks: Vec<Block>) {
@@ -125,50 +130,47 @@ impl LaneStore {
         blocks.into_iter().rev().for_each(|block| self.parts.push_front(Part::Unwritten(block, 0)));
     }
 
-    /// Writes the first of the unwritten frames as one record, if that takes at most `space`.
+    /// Writes the first of the unwritten frames, as far as they fit in `space`: one record, and more
+    /// while they have not reached `size`.
     pub fn write(
         &mut self,
         folder: &mut Folder,
         segment_size: u64,
-        space: u64,
+        (size, space): (u64, u64),
     ) -> io::Result<Written> {
         let Some(mut at) = self.first_unwritten() else { return Ok(Written::Nothing) };
         let before = at.checked_sub(1).and_then(|before| self.parts[before].segment());
-        let open = before.and_then(|it| Some((it.name, it.next_frame(segment_size)?)));
-        let (name, first) = open.unwrap_or_else(|| (self.new_name(at), 0));
-        let Part::Unwritten(block, written) = &self.parts[at] else { return Ok(Written::Nothing) };
-        let count = block.frames_within(*written, RECORD_SIZE.min(segment_size) as usize);
-        let Lane { destination, inherited, .. } = &*self.lane;
-        let label = Label { first, destination: destination.clone(), inherited: inherited.clone() };
-        let frames = *written..written + count;
-        let (head, data) = record::encode(label, block, frames.clone(), name.salt)?;
-        let size = (head.len() + data.len() + if open.is_some() { 0 } else { SUMMARY }) as u64;
-        if size > space {
-            return Ok(Written::NoSpace(size));
+        let open = before.and_then(|it| Some((it.name, it.next_frame(segment_size)?, it.length())));
+        let (name, mut first, length) = open.unwrap_or_else(|| (self.new_name(at), 0, 0));
+        let mut total = if open.is_some() { 0 } else { SUMMARY as u64 };
+        let mut records = Vec::new();
+        for (block, written) in self.parts.range(at..).map_while(Part::unwritten) {
+            let count = block.frames_within(written, RECORD_SIZE.min(segment_size) as usize);
+            let Lane { destination, inherited, .. } = &*self.lane;
+            let label =
+                Label { first, destination: destination.clone(), inherited: inherited.clone() };
+            let frames = written..written + count;
+            let (head, data) = record::encode(label, block, frames.clone(), name.salt)?;
+            let with_it = total + (head.len() + data.len()) as u64;
+            match with_it > space {
+                true if records.is_empty() => return Ok(Written::NoSpace(with_it)),
+                true => break,
+                false => (total, first) = (with_it, first + count as u64),
+            }
+            let is_last = frames.end < block.spans.len() || length + total >= segment_size;
+            records.push((head, frames));
+            if is_last || total >= size {
+                break;
+            }
         }
-        let data = data.len();
-        if open.is_none() {
+        if let (None, Some((block, _))) = (open, self.parts[at].unwritten()) {
             self.parts.insert(at, Part::Written(Segment::create(folder, name, block.time)?));
             at += 1;
         }
-        let mut pair = self.parts.range_mut(at - 1..=at);
-        let (Some(Part::Written(segment)), Some(Part::Unwritten(block, written))) =
-            (pair.next(), pair.next())
-        else {
-            return Ok(Written::Nothing);
-        };
-        let data = &block.data[block.spans[frames.start].wire().start..][..data];
-        if let Err(error) = segment.append(folder, (&head, data), count) {
-            self.remove_if_released(at - 1, folder);
-            return Err(error);
-        }
-        *written = frames.end;
-        let is_whole = frames.end == block.spans.len();
-        self.state.add_to_files(size, count as u64);
-        let mut whole = is_whole.then(|| self.take_unwritten(at)).flatten();
-        let lease = whole.as_mut().and_then(|block| block.lease.take());
-        whole.into_iter().for_each(|block| self.state.give_spare(block));
-        Ok(Written::Record(size, lease))
+        let frames = self.append_records(folder, at, &records)?;
+        self.state.add_to_files(total, frames);
+        let leases = records.iter().filter_map(|(_, frames)| self.note_written(at, frames.end));
+        Ok(Written::Records(total, leases.collect()))
     }
 
     /// The next frames, or none if all have been read. `lease` makes the lease for those of a segment.
@@ -241,6 +243,38 @@ impl LaneStore {
     /// Removes the first of the unwritten blocks.
     pub fn pop_unwritten(&mut self) -> Option<Block> {
         self.take_unwritten(self.first_unwritten()?)
+    }
+
+    /// The records are of the blocks from `at` on, one of each, and go to the segment before those.
+    /// Says how many frames they have.
+    fn append_records(
+        &mut self,
+        folder: &mut Folder,
+        at: usize,
+        records: &[(Vec<u8>, Range<usize>)],
+    ) -> io::Result<u64> {
+        let mut parts = self.parts.range_mut(at - 1..);
+        let Some(Part::Written(segment)) = parts.next() else { return Ok(0) };
+        let blocks = parts.map_while(|part| Part::unwritten(part));
+        let pieces = records.iter().zip(blocks).flat_map(|((head, frames), (block, _))| {
+            [IoSlice::new(head), IoSlice::new(block.wire(frames.clone()))]
+        });
+        let frames = records.iter().map(|(_, frames)| frames.len() as u64).sum();
+        let outcome = segment.append(folder, &mut Vec::from_iter(pieces), frames);
+        outcome.map(|()| frames).inspect_err(|_| self.remove_if_released(at - 1, folder))
+    }
+
+    /// Removes the block at `at` if that is all its frames, and then returns its lease.
+    fn note_written(&mut self, at: usize, frames: usize) -> Option<Arc<Lease>> {
+        let Part::Unwritten(block, written) = &mut self.parts[at] else { return None };
+        *written = frames;
+        if frames < block.spans.len() {
+            return None;
+        }
+        let mut block = self.take_unwritten(at)?;
+        let lease = block.lease.take();
+        self.state.give_spare(block);
+        lease
     }
 
     fn note_unwritten(&mut self, blocks: &[Block]) {

@@ -1,11 +1,11 @@
 //! The records of a segment: how one is encoded, and how they are found again in a damaged file.
 
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
-use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
+use twox_hash::XxHash3_64;
 
 use super::block::{Block, Framing};
 use super::lane::Destination;
@@ -16,6 +16,10 @@ const MAGIC: [u8; 4] = *b"\xf1PWS";
 const HEADER: usize = 28;
 /// How much is searched at a time for the next header.
 const WINDOW: u64 = 64 << 10;
+
+pub fn checksum(bytes: &[u8], seed: u64) -> u64 {
+    XxHash3_64::oneshot_with_seed(seed, bytes)
+}
 
 /// All that a record holds but the bytes of its frames.
 #[derive(Serialize, Deserialize)]
@@ -76,9 +80,7 @@ pub fn encode(
     frames: Range<usize>,
     salt: u64,
 ) -> io::Result<(Vec<u8>, &[u8])> {
-    let spans = &block.spans[frames.clone()];
-    let ends = spans.first().zip(spans.last());
-    let data = &block.data[ends.map_or(0..0, |(first, last)| first.wire().start..last.wire().end)];
+    let (spans, data) = (&block.spans[frames.clone()], block.wire(frames.clone()));
     let known = block.origins.len();
     let origins = block.origins[frames.start.min(known)..frames.end.min(known)].chunk_by(Slot::eq);
     let Label { first, destination, inherited } = label;
@@ -212,6 +214,12 @@ impl<R: Read + Seek> Reader<R> {
         Ok(None)
     }
 
+    /// False if that cannot be told without moving on.
+    pub(super) fn is_next_larger(&mut self, bytes: usize) -> bool {
+        let header = self.file.fill_buf().ok().and_then(|next| Header::decode(next, self.salt));
+        header.is_some_and(|header| header.data as usize > bytes)
+    }
+
     fn read_here(&mut self) -> io::Result<Option<Record>> {
         let Some(header) = Header::decode(&self.read(HEADER as u64)?, self.salt) else {
             return Ok(None);
@@ -221,8 +229,7 @@ impl<R: Read + Seek> Reader<R> {
             return Ok(None);
         }
         let (index, mut block) = (self.read(header.index.into())?, std::mem::take(&mut self.spare));
-        block.data.resize(header.data as usize, 0);
-        self.file.read_exact(&mut block.data)?;
+        block.data = self.read_into(block.data, header.data.into())?;
         let is_whole = header.checksum == checksum(&block.data, checksum(&index, self.salt));
         Ok(is_whole.then(|| Record::decode(self.offset..end, &index, block)).flatten())
     }
@@ -243,7 +250,12 @@ impl<R: Read + Seek> Reader<R> {
 
     /// Fewer at the end of the file.
     fn read(&mut self, bytes: u64) -> io::Result<Vec<u8>> {
-        let mut buffer = Vec::with_capacity(bytes as usize);
+        self.read_into(Vec::new(), bytes)
+    }
+
+    fn read_into(&mut self, mut buffer: Vec<u8>, bytes: u64) -> io::Result<Vec<u8>> {
+        buffer.clear();
+        buffer.reserve_exact(bytes as usize);
         self.file.by_ref().take(bytes).read_to_end(&mut buffer)?;
         Ok(buffer)
     }

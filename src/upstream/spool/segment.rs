@@ -1,7 +1,7 @@
 //! One file of a lane. Its records are only ever appended, and it is removed when all have left.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, IoSlice, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -11,7 +11,7 @@ use super::folder::{Folder, SegmentName};
 use super::record::{Label, Reader, Record};
 use super::summary::{Run, SUMMARY, Summary};
 
-/// A read takes records until it has this much.
+/// A read joins small records until it has about this much.
 const READ_SIZE: usize = 192 << 10;
 
 pub struct Segment {
@@ -101,20 +101,19 @@ impl Segment {
         Ok(reader.next_record()?.map(|record| record.label))
     }
 
-    /// Adds a whole record of `frames` frames, or nothing.
+    /// Adds whole records of `frames` frames, or nothing.
     pub fn append(
         &mut self,
         folder: &mut Folder,
-        (head, data): (&[u8], &[u8]),
-        frames: usize,
+        pieces: &mut [IoSlice<'_>],
+        frames: u64,
     ) -> io::Result<()> {
         self.is_open = false;
         let (file, start) = (folder.write(self.name)?, self.summary.end);
         let mut summary = self.summary.clone();
-        summary.end += (head.len() + data.len()) as u64;
-        summary.frames += frames as u64;
-        file.write_all_at(head, start)
-            .and_then(|()| file.write_all_at(data, start + head.len() as u64))
+        summary.end += pieces.iter().map(|piece| piece.len() as u64).sum::<u64>();
+        summary.frames += frames;
+        write_all_at(&file, pieces, start)
             .and_then(|()| file.write_all_at(&summary.encode(self.name.salt), 0))
             // Should this fail too, the next start cuts the tail off.
             .inspect_err(|_| drop(file.set_len(self.length)))?;
@@ -148,6 +147,7 @@ impl Segment {
         let mut blocks = vec![first.block];
         // The next read meets whatever ends this one early.
         while size < READ_SIZE
+            && !reader.is_next_larger(READ_SIZE - size)
             && let Ok(Some(record)) = reader.next_record()
             && record.label.first == run.frames.end
             && self.is_kept(record.frames())
@@ -221,6 +221,17 @@ impl Segment {
     fn damage(&self, folder: &Folder, frames: u64, bytes: u64) -> Damage {
         Damage { file: folder.path_of(self.name).display().to_string(), frames, bytes }
     }
+}
+
+fn write_all_at(mut file: &File, mut pieces: &mut [IoSlice<'_>], offset: u64) -> io::Result<()> {
+    file.seek(SeekFrom::Start(offset))?;
+    while !pieces.is_empty() {
+        match file.write_vectored(pieces)? {
+            0 => return Err(ErrorKind::WriteZero.into()),
+            written => IoSlice::advance_slices(&mut pieces, written),
+        }
+    }
+    Ok(())
 }
 
 /// The segments of one lane as a start finds them, without those that `fail`. The label is `None` if

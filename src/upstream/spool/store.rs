@@ -18,6 +18,8 @@ use super::summary::Run;
 use super::syncer::Syncer;
 use crate::stats::Dropped;
 
+/// Records are written together up to this size, for which the kernel needs fewer and larger pages.
+const WRITE_SIZE: u64 = 1 << 20;
 /// How soon a read or a write that has failed is tried again.
 const RETRY: Duration = Duration::from_millis(250);
 /// New frames wait until a leftover has been acknowledged, but only this long for a server that has
@@ -172,12 +174,14 @@ impl Store {
 
     /// Writes all that `size` allows.
     fn write(&mut self, settings: &Settings, is_last: bool) -> io::Result<()> {
+        // A write fails whole, so single records make the most of a disk that is nearly full.
+        let size = if is_last || self.write_retry.is_some() { 0 } else { WRITE_SIZE };
         let mut next = 0;
         while let Some((&number, entry)) = self.lanes.range_mut(next..).next() {
             self.state.set_busy(true);
             let space = settings.size.saturating_sub(self.state.bytes.load(Relaxed));
-            match entry.frames.write(&mut self.folder, settings.segment_size(), space) {
-                Ok(Written::Record(size, lease)) => self.syncer.note_written(size, lease),
+            match entry.frames.write(&mut self.folder, settings.segment_size(), (size, space)) {
+                Ok(Written::Records(size, leases)) => self.syncer.note_written(size, leases),
                 // Until the last moment, such a frame may wait for a server instead.
                 Ok(Written::NoSpace(size)) if size > settings.size => {
                     if !((settings.evicts || is_last) && entry.frames.drop_oversize()) {

@@ -4,7 +4,8 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed as checksum;
+
+use super::record::checksum;
 
 /// One sector, which a disk writes whole or not at all.
 pub const SUMMARY: usize = 512;

@@ -21,9 +21,9 @@ pub struct Syncer {
 }
 
 impl Syncer {
-    pub fn note_written(&mut self, bytes: u64, lease: Option<Arc<Lease>>) {
+    pub fn note_written(&mut self, bytes: u64, leases: Vec<Arc<Lease>>) {
         self.unsynced += bytes;
-        self.leases.extend(lease);
+        self.leases.extend(leases);
     }
 
     /// A sync begins after half of `sync`. The rest is for gathering the frames, and for the disk.

@@ -74,13 +74,13 @@ fn a_spooled_frame_is_synced_with_its_name_and_no_client_need_prompt_it() {
     let (state, collector) = (State::new(), down());
     let trace = state.path().join("trace");
     let strace =
-        ["strace", "-fye", "trace=pwrite64,fdatasync,fsync", "-o", trace.to_str().unwrap()];
+        ["strace", "-fye", "trace=writev,pwrite64,fdatasync,fsync", "-o", trace.to_str().unwrap()];
     let daemon = state.launch(&config([&collector], "")).prefix(&strace).start();
     send(&daemon, "only\n");
     wait_until("the syncs", || {
         let trace = fs::read_to_string(&trace).unwrap();
         let (_, after) = trace.rsplit_once("pwrite64(").unwrap_or_default();
         let has = |call, file| after.lines().any(|line| line.contains(call) && line.contains(file));
-        has("fdatasync(", ".seg>") && has("fsync(", "/out>")
+        !has("writev(", ".seg>") && has("fdatasync(", ".seg>") && has("fsync(", "/out>")
     });
 }

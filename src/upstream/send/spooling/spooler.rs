@@ -16,7 +16,7 @@ use crate::stats::{Dropped, Stat};
 use crate::upstream::hashing::Slot;
 use crate::upstream::options::QueuePolicy;
 use crate::upstream::send::accounting::{DroppedBy, Tally, count_dropped, count_received};
-use crate::upstream::send::batch::FRAME_OVERHEAD;
+use crate::upstream::send::batch::{FRAME_OVERHEAD, size_of_frames};
 use crate::upstream::send::io::{Io, SenderKey};
 use crate::upstream::send::link::Link;
 use crate::upstream::send::link_set::LinkSet;
@@ -133,7 +133,8 @@ impl Spooler {
             }
         }
         if taken < frames.len() && !(is_direct && has_owners) {
-            taken += self.gather(io, frames.starting_at(taken), origin, terms);
+            let has_server = queues.links.has_server();
+            taken += self.gather(io, frames.starting_at(taken), origin, terms, has_server);
         }
         if taken < frames.len() {
             self.spool().await_progress();
@@ -261,20 +262,29 @@ impl Spooler {
         frames: Frames<'_>,
         origin: Slot,
         terms: Terms,
+        has_server: bool,
     ) -> usize {
         let Some(mut room) = terms.room(self.spool()) else { return 0 };
+        let all_fit = size_of_frames(frames) <= room;
         let fits = |span: &&Span| {
             let rest = room.checked_sub(span.wire().len() + FRAME_OVERHEAD);
             rest.inspect(|&rest| room = rest).is_some()
         };
-        let (fitting, rest) = frames.spans.split_at(frames.spans.iter().take_while(fits).count());
+        let count =
+            if all_fit { frames.len() } else { frames.spans.iter().take_while(fits).count() };
+        let (fitting, rest) = frames.spans.split_at(count);
         let dropped = if terms.is_lossy() { rest.len() } else { 0 };
         count_received(&self.backlogs.disk.pool, fitting.len() + dropped);
         if !fitting.is_empty() {
-            let (backlog, _) = self.backlogs.filling(Destination::Any);
+            let (backlog, disk) = self.backlogs.filling(Destination::Any);
             let frames = Frames { spans: fitting, ..frames };
             backlog.gathered.iter_mut().for_each(|gathered| gathered.push_frames(frames, origin));
             backlog.note_gathered(io);
+            // If this waited for the end of the turn, the client would be paused only during its next
+            // read, and the rest of that would have to be copied.
+            if !has_server {
+                backlog.append_if_due(io, disk, false);
+            }
         }
         if !rest.is_empty() {
             self.spool().note_full();

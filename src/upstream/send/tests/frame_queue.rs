@@ -47,3 +47,16 @@ fn the_charge_follows_the_queue_and_empty_frames_are_not_free() {
     queue.publish(&mut io);
     assert_eq!((gauge.bytes(), gauge.frames(), io.charged), (0, 0, 0));
 }
+
+#[test]
+fn a_large_read_is_cut_into_batches_between_frames() {
+    let mut queue = FrameQueue::default();
+    let length = |number| if number == 5000 { 300_000 } else { 99 };
+    let lines =
+        Vec::from_iter((0..10_000).map(|number| number.to_string() + &"x".repeat(length(number))));
+    queue.push_frames(Lines::new(lines.iter().map(String::as_str)).frames(FramingId::BARE), 7);
+    let payloads = queue.batches().flat_map(|batch| batch.frames().payloads());
+    assert!(payloads.eq(lines.iter().map(String::as_bytes)));
+    assert!(queue.batches().all(|batch| batch.origin(batch.count() - 1) == 7));
+    assert_eq!(queue.batches().filter(|batch| batch.wire().len() > 256 << 10).count(), 1);
+}
