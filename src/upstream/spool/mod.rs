@@ -11,6 +11,7 @@ mod handle;
 mod lane;
 mod lane_store;
 mod lease;
+mod lengths;
 mod offline;
 mod options;
 pub mod record;

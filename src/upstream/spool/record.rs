@@ -4,11 +4,12 @@ use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_64;
 
 use super::block::{Block, Framing};
 use super::lane::Destination;
+use super::lengths;
 use crate::engine::Span;
 use crate::upstream::hashing::Slot;
 
@@ -21,48 +22,19 @@ pub fn checksum(bytes: &[u8], seed: u64) -> u64 {
     XxHash3_64::oneshot_with_seed(seed, bytes)
 }
 
-/// All that a record holds but the bytes of its frames.
+/// The start of a record's index. The frames' lengths follow it, and then their origins.
 #[derive(Serialize, Deserialize)]
-struct Index<Frames> {
+struct Index {
     first: u64,
     time: u64,
     destination: Destination,
     inherited: Arc<str>,
     framing: Framing,
-    /// For each frame, the lengths of what precedes the payload, of the payload, and of what follows.
-    frames: Frames,
-    /// Runs of frames from one client slot.
-    origins: Vec<(u32, Slot)>,
+    frames: usize,
 }
 
-/// Writes spans as a `Vec<[u32; 3]>` is written, but faster.
-struct Lengths<'a>(&'a [Span]);
-
-impl Serialize for Lengths<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.iter().map(|span| {
-            let (wire, payload) = (span.wire(), span.payload());
-            (
-                Length(payload.start - wire.start),
-                Length(payload.len()),
-                Length(wire.end - payload.end),
-            )
-        }))
-    }
-}
-
-struct Length(usize);
-
-impl Serialize for Length {
-    #[inline(always)]
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.0 {
-            // The same byte, without a call of `memcpy` for it.
-            ..128 => serializer.serialize_u8(self.0 as u8),
-            _ => serializer.serialize_u32(self.0 as u32),
-        }
-    }
-}
+/// Runs of frames from one client slot.
+type Origins = Vec<(u32, Slot)>;
 
 /// What a record says besides its frames.
 pub struct Label {
@@ -80,22 +52,8 @@ pub fn encode(
     frames: Range<usize>,
     salt: u64,
 ) -> io::Result<(Vec<u8>, &[u8])> {
-    let (spans, data) = (&block.spans[frames.clone()], block.wire(frames.clone()));
-    let known = block.origins.len();
-    let origins = block.origins[frames.start.min(known)..frames.end.min(known)].chunk_by(Slot::eq);
-    let Label { first, destination, inherited } = label;
-    let index = Index {
-        first,
-        time: block.time,
-        destination,
-        inherited,
-        framing: block.framing.clone(),
-        frames: Lengths(spans),
-        origins: origins.map(|run| (run.len() as u32, run[0])).collect(),
-    };
-    let mut head = Vec::with_capacity(256 + 4 * spans.len());
-    head.resize(HEADER, 0);
-    let mut head = postcard::to_extend(&index, head).map_err(io::Error::other)?;
+    let data = block.wire(frames.clone());
+    let mut head = encode_index(label, block, frames).map_err(io::Error::other)?;
     let header = Header {
         index: (head.len() - HEADER) as u32,
         data: data.len() as u32,
@@ -103,6 +61,24 @@ pub fn encode(
     };
     head[..HEADER].copy_from_slice(&header.encode(salt));
     Ok((head, data))
+}
+
+/// It leaves room for the header in front.
+fn encode_index(label: Label, block: &Block, frames: Range<usize>) -> postcard::Result<Vec<u8>> {
+    let Label { first, destination, inherited } = label;
+    let (time, framing) = (block.time, block.framing.clone());
+    let index = Index { first, time, destination, inherited, framing, frames: frames.len() };
+    let mut head = Vec::with_capacity(256 + 4 * frames.len());
+    head.resize(HEADER, 0);
+    let mut head = postcard::to_extend(&index, head)?;
+    for span in &block.spans[frames.clone()] {
+        let (wire, payload) = (span.wire(), span.payload());
+        let lengths = [payload.start - wire.start, payload.len(), wire.end - payload.end];
+        lengths::put(lengths.map(|length| length as u32), &mut head)?;
+    }
+    let known = block.origins.len();
+    let runs = block.origins[frames.start.min(known)..frames.end.min(known)].chunk_by(Slot::eq);
+    postcard::to_extend(&Origins::from_iter(runs.map(|run| (run.len() as u32, run[0]))), head)
 }
 
 /// It has a checksum of its own, so that a damaged length is never trusted.
@@ -148,23 +124,26 @@ impl Record {
 
     fn decode(bytes: Range<u64>, index: &[u8], block: Block) -> Option<Self> {
         let Block { data, mut spans, mut origins, .. } = block;
-        let Index { first, time, destination, inherited, framing, frames, origins: runs } =
-            postcard::from_bytes::<Index<Vec<[u32; 3]>>>(index).ok()?;
-        let framed: u64 = frames.as_flattened().iter().map(|&length| u64::from(length)).sum();
+        let (Index { first, time, destination, inherited, framing, frames }, mut rest) =
+            postcard::take_from_bytes(index).ok()?;
+        let mut end = 0;
+        spans.clear();
+        spans.reserve(frames.min(rest.len() / 3));
+        for _ in 0..frames {
+            let lengths;
+            (lengths, rest) = lengths::take(rest)?;
+            if lengths.iter().map(|&it| u64::from(it)).sum::<u64>() > (data.len() - end) as u64 {
+                return None;
+            }
+            let (start, [before, payload, after]) = (end, lengths.map(|length| length as usize));
+            end += before + payload + after;
+            spans.push(Span::new(start..end, start + before..end - after));
+        }
+        let runs: Origins = postcard::from_bytes(rest).ok()?;
         let with_origin: u64 = runs.iter().map(|&(frames, _)| u64::from(frames)).sum();
-        let count = frames.len() as u64;
-        if count == 0 || framed != data.len() as u64 || with_origin > count || first >> 32 > 0 {
+        if frames == 0 || end != data.len() || with_origin > frames as u64 || first >> 32 > 0 {
             return None;
         }
-        let mut end = 0;
-        let span = |lengths: &[u32; 3]| {
-            let [before, payload, after] = lengths.map(|length| length as usize);
-            let start = end;
-            end += before + payload + after;
-            Span::new(start..end, start + before..end - after)
-        };
-        spans.clear();
-        spans.extend(frames.iter().map(span));
         origins.clear();
         for (frames, origin) in runs {
             origins.resize(origins.len() + frames as usize, origin);
