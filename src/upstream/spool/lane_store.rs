@@ -183,11 +183,14 @@ impl LaneStore {
             let Part::Written(segment) = &mut self.parts[at] else {
                 return Ok(self.take_unwritten(at).into_iter().collect());
             };
-            let read =
-                segment.read(folder, self.state.take_spare().unwrap_or_default(), &mut |damage| {
+            let read = segment.read(
+                folder,
+                || self.state.take_spare().unwrap_or_default(),
+                &mut |damage| {
                     self.state.take_from_files(0, damage.frames);
                     self.account.count_damage(damage);
-                });
+                },
+            );
             let Some(mut read) = read? else {
                 self.remove_if_released(at, folder);
                 continue;

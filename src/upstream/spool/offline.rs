@@ -80,7 +80,7 @@ impl Offline {
         report: &mut impl FnMut(Damage),
     ) -> io::Result<Option<Vec<Block>>> {
         while let Some(segment) = backlog.segments.front_mut() {
-            if let Some(read) = segment.read(&self.folder, Block::default(), report)? {
+            if let Some(read) = segment.read(&self.folder, Block::default, report)? {
                 return Ok(Some(read.blocks));
             }
             segment.torn_tail(&self.folder).into_iter().for_each(&mut *report);

@@ -1,6 +1,6 @@
 //! The records of a segment: how one is encoded, and how they are found again in a damaged file.
 
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -193,10 +193,12 @@ impl<R: Read + Seek> Reader<R> {
         Ok(None)
     }
 
-    /// False if that cannot be told without moving on.
-    pub(super) fn is_next_larger(&mut self, bytes: usize) -> bool {
-        let header = self.file.fill_buf().ok().and_then(|next| Header::decode(next, self.salt));
-        header.is_some_and(|header| header.data as usize > bytes)
+    /// The size of the index and the frames that lie next, if their header is whole.
+    pub(super) fn next_size(&mut self) -> io::Result<Option<usize>> {
+        let header = self.read(HEADER as u64)?;
+        self.file.seek_relative(-(header.len() as i64))?;
+        let header = Header::decode(&header, self.salt);
+        Ok(header.map(|header| header.index as usize + header.data as usize))
     }
 
     fn read_here(&mut self) -> io::Result<Option<Record>> {

@@ -11,8 +11,10 @@ use super::folder::{Folder, SegmentName};
 use super::record::{Label, Reader, Record};
 use super::summary::{Run, SUMMARY, Summary};
 
-/// A read joins small records until it has about this much.
-const READ_SIZE: usize = 192 << 10;
+/// A read takes records while their bytes fit in this.
+const READ_SIZE: usize = 576 << 10;
+/// Records are joined into one block while that stays below this size.
+const JOIN_SIZE: usize = 256 << 10;
 
 pub struct Segment {
     pub name: SegmentName,
@@ -126,13 +128,13 @@ impl Segment {
     pub fn read(
         &mut self,
         folder: &Folder,
-        spare: Block,
+        mut spare: impl FnMut() -> Block,
         report: &mut impl FnMut(Damage),
     ) -> io::Result<Option<Read>> {
         let first = match folder.read(self.name) {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             file => self.first_unread(
-                Reader::new(file?, self.next.1, self.name.salt)?.reusing(spare),
+                Reader::new(file?, self.next.1, self.name.salt)?.reusing(spare()),
                 folder,
                 report,
             )?,
@@ -146,15 +148,19 @@ impl Segment {
         self.summary.time = first.block.time;
         let mut blocks = vec![first.block];
         // The next read meets whatever ends this one early.
-        while size < READ_SIZE
-            && !reader.is_next_larger(READ_SIZE - size)
-            && let Ok(Some(record)) = reader.next_record()
-            && record.label.first == run.frames.end
-            && self.is_kept(record.frames())
+        while let Ok(Some(bytes)) = reader.next_size()
+            && size + bytes <= READ_SIZE
         {
+            let last = blocks.last_mut().filter(|last| last.size() + bytes < JOIN_SIZE);
+            if last.is_none() {
+                reader = reader.reusing(spare());
+            }
+            let follows =
+                |it: &Record| it.label.first == run.frames.end && self.is_kept(it.frames());
+            let Some(record) = reader.next_record().ok().flatten().filter(follows) else { break };
             (run.frames.end, run.end) = (record.frames().end, record.bytes.end);
             size += record.block.size();
-            match blocks.last_mut() {
+            match last {
                 Some(last) if last.framing == record.block.framing => last.append(&record.block),
                 _ => blocks.push(record.block),
             }

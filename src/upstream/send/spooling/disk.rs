@@ -50,7 +50,10 @@ impl Disk {
     }
 
     pub fn read(&self, lane: &Arc<Lane>, ticket: u64) {
-        self.spool.give_spare(buffer_pool::take::<Batch>().into_block(Framing::None, 0));
+        // A read has room for two full batches and a small one.
+        for _ in 0..3 {
+            self.spool.give_spare(buffer_pool::take::<Batch>().into_block(Framing::None, 0));
+        }
         self.spool.read(lane, &self.account, ticket, &self.waker);
     }
 
