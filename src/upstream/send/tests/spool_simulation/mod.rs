@@ -42,3 +42,11 @@ fn spooled_runs_keep_every_promise() {
 fn more_spooled_runs_keep_every_promise() {
     run_all(150..300);
 }
+
+#[test]
+fn a_stop_with_a_full_spool_may_repeat_frames_but_loses_none() {
+    let mut world = World::new(2487);
+    (0..STEPS).for_each(|_| world.step());
+    assert!(world.surplus > 0, "this seed no longer fills the spool at a stop");
+    world.finish();
+}

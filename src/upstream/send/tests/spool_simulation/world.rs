@@ -53,6 +53,8 @@ pub struct World {
     ledger: Ledger,
     clients_before: usize,
     recovered: u64,
+    /// The frames that stops have left on disk beyond those that were queued.
+    pub surplus: u64,
 }
 
 fn number_of(server: &Server) -> usize {
@@ -77,6 +79,7 @@ impl World {
             ledger,
             clients_before: 0,
             recovered: 0,
+            surplus: 0,
         };
         world.start();
         world
@@ -170,7 +173,11 @@ impl World {
         let (pool, queued) = (process.pool.clone(), process.queued());
         process.exit();
         assert_eq!(counts(&pool).2, 0, "frames were dropped");
-        assert_eq!(pool.spool().unwrap().stats().frames, queued as u64, "the counts differ");
+        let (stats, queued) = (pool.spool().unwrap().stats(), queued as u64);
+        // A full spool cannot write the unsent part of a read again, and keeps the whole read instead.
+        let surplus = stats.frames.checked_sub(queued).expect("frames are missing");
+        assert!(surplus == 0 || stats.is_full, "{surplus} frames more than were queued");
+        self.surplus += surplus;
         self.recovered += pool.counters.get(Stat::FramesRecovered);
         self.ledger.note_exit(false);
     }
