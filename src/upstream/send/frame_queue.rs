@@ -77,7 +77,13 @@ impl FrameQueue {
                 self.open.reserve(BATCH_SIZE);
             }
             let end = first.wire().start + BATCH_SIZE.saturating_sub(self.open.wire().len());
-            let count = frames.spans.partition_point(|span| span.wire().end <= end).max(1);
+            let fitting = frames.spans.partition_point(|span| span.wire().end <= end);
+            if fitting == 0 && !self.open.is_empty() {
+                // Growing the batch for this frame would copy it, and leave capacity that no limit counts.
+                self.seal();
+                continue;
+            }
+            let count = fitting.max(1);
             self.open.extend_runs(Frames { spans: &frames.spans[..count], ..frames });
             self.open.set_origin(origin);
             self.seal_if_large();
