@@ -11,6 +11,7 @@ pub mod document;
 pub mod engine;
 pub mod framing;
 pub mod handlers;
+pub mod protocol;
 pub mod stats;
 pub mod upstream;
 pub mod values;

@@ -62,6 +62,7 @@ counters! {
     FramesRecovered = "frames_recovered",
     /// Parts of spool files that could not be read.
     DamagedBytes = "damaged_bytes",
+    Requests = "requests",
     DiscardedReplyBytes = "discarded_reply_bytes",
     MirrorsEnded = "mirrors_ended",
 }
@@ -103,8 +104,26 @@ counters! {
 }
 
 counters! {
+    /// Why a request got no reply from a server.
+    Failure from Refusal::END;
+    NoServer = "no_server",
+    /// It waited too long to be written, or found the queue full.
+    Busy = "busy",
+    Timeout = "timeout",
+    /// Its connection ended after it was written.
+    Lost = "connection_lost",
+    /// The config or the protocol does not let it through.
+    Refused = "refused",
+    Malformed = "malformed",
+    /// The reply was too large, or does not fit the client's framing.
+    BadReply = "bad_reply",
+    /// Its client closed first.
+    Abandoned = "client_closed",
+}
+
+counters! {
     /// Why a channel closed. A coupled channel closes for the same reason.
-    CloseReason from Refusal::END;
+    CloseReason from Failure::END;
     ClientClosed = "client_closed",
     ServerClosed = "server_closed",
     ClientReset = "client_reset",
@@ -119,6 +138,8 @@ counters! {
     Refused = "refused",
     ConnectFailed = "connect_failed",
     ServerDown = "server_down",
+    /// A request has failed, and there is no reply that says so.
+    RequestFailed = "request_failed",
     AckTimeout = "ack_timeout",
     Killed = "killed",
     BufferLimit = "buffer_limit",

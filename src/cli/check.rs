@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use super::failure::Failure;
 use crate::config::{ListenerPlan, Source, UpstreamPlan};
 use crate::handlers::{Entries, Entry, Target};
-use crate::upstream::{Balance, Failback, OnDown, QueuePolicy, ServerOptions, Unavailable};
+use crate::upstream::{Balance, Failback, OnDown, QueuePolicy, Ring, ServerOptions, Unavailable};
 
 pub fn run(source: &Source) -> Result<(), Failure> {
     let plan = source.load()?;
@@ -101,7 +101,7 @@ fn label(entry: &Entry) -> String {
     let options: Vec<_> = options.map(|o| format!("{} = {}", o.key, o.value)).collect();
     match entry.spec.target() {
         Some((target, per)) => format!("{} each {per} to {target}", entry.name),
-        None if entry.routes_frames() => format!("{} each frame", entry.name),
+        None if entry.routes_frames() => format!("{} each {}", entry.name, entry.spec.routes_per()),
         None if options.is_empty() => entry.name.into(),
         None => format!("{} ({})", entry.name, options.join(", ")),
     }
@@ -113,7 +113,8 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
             Balance::Hash => format!("hash of {}", options.key),
             balance => balance.to_string(),
         }),
-        options.ring.is_graphite().then(|| format!("ring {}", options.ring)),
+        (options.ring != Ring::Rendezvous).then(|| format!("ring {}", options.ring)),
+        options.hash_tag.map(|tag| format!("hash tag {tag}")),
         (options.replicas > 1).then(|| format!("{} replicas", options.replicas)),
         options.health.as_ref().map(|health| format!("checked every {}", health.interval)),
         (options.unavailable == Unavailable::Queue).then(|| "queues for a down server".into()),
@@ -124,6 +125,8 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
         }),
         (options.on_down == OnDown::Close).then(|| "closes a down server's connections".into()),
         (options.failback == Failback::Manual).then(|| "manual failback".into()),
+        options.requests.connections.map(|most| format!("connections = {most}")),
+        options.requests.password.as_ref().map(|_| "logs in".into()),
         options.send_proxy.map(|version| format!("PROXY {version}")),
         options.via.as_ref().map(|proxy| format!("via http://{proxy}")),
         options.max_datagram.map(|size| format!("datagrams up to {size}")),

@@ -12,7 +12,9 @@ use super::table::{BAD, Cell, GOOD, Table, WARNING, escaped};
 use super::units::{age, bytes, count};
 use crate::config::Source;
 use crate::daemon::admin::control::Client;
-use crate::daemon::admin::report::{ListenerStatus, ServerState, Status, UpstreamStatus};
+use crate::daemon::admin::report::{
+    ListenerStatus, ServerRequests, ServerState, ServerStatus, Status, UpstreamStatus,
+};
 use crate::stats::{CloseReason, Counter};
 
 /// The wait between the two readings that the first rates need.
@@ -81,6 +83,7 @@ impl Readings<'_> {
         self.upstreams().write_section(out, colour)?;
         self.spools().write_section(out, colour)?;
         self.servers().write_section(out, colour)?;
+        self.requests().write_section(out, colour)?;
         self.losses().write_section(out, colour)
     }
 
@@ -207,11 +210,7 @@ impl Readings<'_> {
             Right("FAILED"), Right("SENT/s"), Right("RECEIVED/s"), Right("FRAMES/s"),
             Right("QUEUED"), Left("LAST ERROR"),
         ];
-        let [before, now] = [self.before, self.now].map(|status| {
-            status.upstreams.iter().flat_map(|UpstreamStatus { name, servers, .. }| {
-                servers.iter().map(move |server| ((name, &server.name, &server.address), server))
-            })
-        });
+        let [before, now] = [self.before, self.now].map(servers_of);
         let before: HashMap<_, _> = before.collect();
         let rows = now.map(|(key @ (upstream, name, address), server)| {
             let pair = (before.get(&key).copied(), server);
@@ -231,6 +230,35 @@ impl Readings<'_> {
                 self.rate(pair, |s| s.frames_written, count),
                 bytes(server.bytes_queued).into(),
                 server.last_error.as_deref().unwrap_or("-").into(),
+            ]
+        });
+        Table::new(columns, rows)
+    }
+
+    /// The latencies are those of the replies between the two readings.
+    fn requests(&self) -> Table<10> {
+        #[rustfmt::skip]
+        let columns = [
+            Left("UPSTREAM"), Left("SERVER"), Right("REPLIES"), Right("REPLIES/s"), Right("IN FLIGHT"),
+            Right("WAITING"), Right("TIMEOUTS"), Right("RETRIES"), Right("P50"), Right("P99"),
+        ];
+        let [before, now] = [self.before, self.now].map(|status| {
+            servers_of(status).filter_map(|(key, server)| Some((key, server.requests.as_ref()?)))
+        });
+        let before: HashMap<_, _> = before.collect();
+        let rows = now.map(|(key @ (upstream, name, _), now)| {
+            let before = before.get(&key).copied();
+            [
+                if upstream == name { "-".into() } else { upstream.into() },
+                name.into(),
+                count(now.replies).into(),
+                self.rate((before, now), |r| r.replies, count),
+                count(now.in_flight).into(),
+                count(now.waiting).into(),
+                count(now.timeouts).into(),
+                count(now.retries).into(),
+                percentile(before, now, 50).into(),
+                percentile(before, now, 99).into(),
             ]
         });
         Table::new(columns, rows)
@@ -265,6 +293,16 @@ impl Readings<'_> {
             for (reason, &total) in &upstream.frames_dropped {
                 add(&place, "frames dropped", reason, total);
             }
+            for (reason, &total) in upstream.requests.iter().flat_map(|requests| &requests.failed) {
+                add(&place, "requests failed", reason, total);
+            }
+            let requests = upstream.servers.iter().filter_map(|server| server.requests.as_ref());
+            add(
+                &place,
+                "stray replies",
+                "-",
+                requests.map(|requests| requests.stray_replies).sum(),
+            );
             add(&place, "mirror copies ended", "-", upstream.mirror_copies_ended);
             add(
                 &place,
@@ -275,6 +313,43 @@ impl Readings<'_> {
         }
         Table::new([Left("WHERE"), Left("LOSS"), Left("REASON"), Right("COUNT")], rows)
     }
+}
+
+/// Each with its upstream's name, its own name and its address.
+fn servers_of(
+    status: &Status,
+) -> impl Iterator<Item = ((&String, &String, &String), &ServerStatus)> {
+    status.upstreams.iter().flat_map(|UpstreamStatus { name, servers, .. }| {
+        servers.iter().map(move |server| ((name, &server.name, &server.address), server))
+    })
+}
+
+/// The bound of the bucket that holds it. With no new reply, it is over all replies.
+fn percentile(before: Option<&ServerRequests>, now: &ServerRequests, percent: u64) -> String {
+    let before = before
+        .filter(|before| before.replies < now.replies)
+        .map_or(&[][..], |it| &it.latency_buckets);
+    let growth = now.latency_buckets.iter().enumerate().map(|(index, bucket)| {
+        (
+            bucket.up_to_seconds,
+            bucket.replies.saturating_sub(before.get(index).map_or(0, |it| it.replies)),
+        )
+    });
+    let (total, mut seen, mut last_bound) =
+        (growth.clone().map(|bucket| bucket.1).sum::<u64>(), 0, 0.0);
+    for (bound, replies) in growth.filter(|_| total > 0) {
+        seen += replies;
+        if seen * 100 >= total * percent {
+            let sign = if bound.is_some() { '<' } else { '>' };
+            return format!(
+                "{sign}{:?}",
+                Duration::from_secs_f64(bound.unwrap_or(last_bound).clamp(0.0, 1e9))
+            )
+            .replace('µ', "u");
+        }
+        last_bound = bound.unwrap_or(last_bound);
+    }
+    "-".into()
 }
 
 #[cfg(test)]

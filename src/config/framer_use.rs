@@ -46,8 +46,8 @@ fn check_pipeline(
 /// Whether the handler may write to the client.
 fn may_answer(entry: &Entry) -> bool {
     match entry.spec.target() {
-        Some((_, per)) => entry.is_last && per == Per::Connection,
-        None => matches!(entry.name, "echo" | "idle"),
+        Some((_, per)) => entry.is_last && per != Per::Frame,
+        None => matches!(entry.name, "echo" | "idle") || entry.spec.routes_per() == Per::Request,
     }
 }
 

@@ -9,7 +9,7 @@ use super::binds::Binds;
 use super::plan::{ListenerPlan, Plan, UpstreamPlan};
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use super::table::{Table, named_tables};
-use super::{cycles, framer_use, listener, spools, upstream};
+use super::{cycles, framer_use, listener, requests, spools, upstream};
 use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
 use crate::upstream::QueuePolicy;
@@ -88,6 +88,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
         listener::check_pipelines(&listener.plan, &destinations, report);
         framer_use::check_listener(&listener.plan, &destinations, report);
     }
+    requests::check_uses(&listeners, &upstreams, report);
     let binds = Binds::claim(&listeners, &admin, root, report);
     cycles::check(&listeners, &upstreams, &binds, report);
     warn_of_unused(&listeners, &upstreams, report);
@@ -120,6 +121,7 @@ struct Usage {
     has_queue: bool,
     has_replies: bool,
     has_senders: bool,
+    has_requests: bool,
 }
 
 fn warn_of_unused(
@@ -131,11 +133,12 @@ fn warn_of_unused(
     for listener in listeners {
         listener.plan.pipeline.walk(&mut |entry| {
             if let Some((Target::Upstream(name), per)) = entry.spec.target() {
-                // All others are mirrors or send per frame: they queue, and drop replies.
+                // All others queue. Mirrors and `per = "frame"` drop replies too.
                 let is_relay = entry.is_last && per == Per::Connection;
                 let usage = usages.entry(name).or_default();
                 usage.has_queue |= !is_relay;
-                usage.has_replies |= is_relay;
+                usage.has_replies |= is_relay || per == Per::Request;
+                usage.has_requests |= per == Per::Request;
                 usage.has_senders |= per == Per::Frame;
             }
         });
@@ -148,6 +151,10 @@ fn warn_of_unused(
         if let Some(queue) = node.get("queue").filter(|_| !usage.has_queue) {
             let message = "`queue` has no effect without `per = \"frame\"` or a `mirror`";
             report.warn(queue.key_span(), message);
+        }
+        if let Some(requests) = node.get("requests").filter(|_| !usage.has_requests) {
+            report
+                .warn(requests.key_span(), "`requests` has no effect without `per = \"request\"`");
         }
         for key in ["resend", "spool", "when_full"].into_iter().filter(|_| !usage.has_senders) {
             let message = format!("`{key}` has no effect without `per = \"frame\"`");

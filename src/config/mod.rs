@@ -7,6 +7,7 @@ mod listener;
 mod load;
 mod plan;
 pub mod reference;
+mod requests;
 mod ring;
 mod schema;
 mod settings;

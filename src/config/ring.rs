@@ -12,6 +12,12 @@ pub(super) fn finish(options: &mut UpstreamOptions, upstream: Node, report: &mut
         return;
     }
     let distinct = check_servers(options, upstream, report);
+    if options.ring == Ring::Ketama && upstream.get("key").is_none() {
+        options.key = Key::RedisKey;
+    }
+    if options.key != Key::RedisKey && !report.has_error_at(upstream, "key") {
+        table::refuse(upstream, "hash_tag", "`key = \"redis_key\"`", report);
+    }
     if options.balance != Balance::Hash {
         return;
     }
@@ -26,7 +32,7 @@ pub(super) fn finish(options: &mut UpstreamOptions, upstream: Node, report: &mut
         let message = format!("`replicas` is more than the number of servers, {distinct}{which}");
         report.error(upstream.span_of("replicas"), message);
     }
-    if !options.ring.is_graphite() {
+    if options.ring == Ring::Rendezvous && options.key != Key::RedisKey {
         return;
     }
     if upstream.get("unavailable").is_none() {

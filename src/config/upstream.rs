@@ -4,8 +4,8 @@
 use std::collections::HashSet;
 
 use super::plan::UpstreamPlan;
-use super::ring;
 use super::table::{self, Table};
+use super::{requests, ring};
 use crate::document::{Node, Report};
 use crate::handlers::{Destinations, Flow, Place, check_handlers};
 use crate::upstream::{Balance, Failback, UpstreamOptions};
@@ -26,6 +26,7 @@ pub(super) fn read<'a>(
         }
     }
     ring::finish(&mut options, node, report);
+    requests::check_options(&options, node, report);
     if options.spool.is_some()
         && !std::mem::replace(&mut options.resend, true)
         && let Some(resend) = node.get("resend").filter(|_| !report.has_error_at(node, "resend"))

@@ -9,7 +9,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use super::sockets::wanted::{Owner, Wanted};
 use crate::config::{ListenerPlan, Plan};
 use crate::handlers::{Entries, Per, Target};
-use crate::upstream::ServerOptions;
+use crate::upstream::{ServerOptions, UpstreamOptions};
 use crate::values::Address;
 
 /// Even a client that needs only one is counted as this many.
@@ -60,7 +60,7 @@ pub fn divide(
             workers => format!("{workers} workers"),
         };
         return Err(format!(
-            "the persistent connections of `per = \"frame\"` need {links} descriptors on {workers} \
+            "the persistent connections to servers need {links} descriptors on {workers} \
              ({most} for upstream `{upstream}`), and the daemon {own} of its own, which leaves \
              none for clients under the limit of {limit} open files; raise the limit \
              (`ulimit -n`, or `LimitNOFILE` in systemd), or use fewer `worker_threads` or servers"
@@ -91,14 +91,14 @@ fn held_by_connection(address: &Address) -> usize {
 
 /// Works out how many descriptors a plan's connections to servers take.
 struct Needs<'a> {
-    upstreams: HashMap<&'a str, &'a [ServerOptions]>,
+    upstreams: HashMap<&'a str, &'a UpstreamOptions>,
     local_listeners: HashMap<&'a Address, &'a ListenerPlan>,
     known: HashMap<&'a str, usize>,
 }
 
 impl<'a> Needs<'a> {
     fn new(plan: &'a Plan) -> Self {
-        let upstreams = plan.upstreams.iter().map(|each| (&*each.name, &each.options.servers[..]));
+        let upstreams = plan.upstreams.iter().map(|each| (&*each.name, &each.options));
         let local_listeners = plan.listeners.iter().flat_map(|listener| {
             listener.bind.iter().filter(|bind| bind.is_local()).map(move |bind| (bind, listener))
         });
@@ -110,7 +110,8 @@ impl<'a> Needs<'a> {
     }
 
     /// For the persistent connections to each upstream. A worker has one to each server for each
-    /// framer that sends there, and one for all the listeners that have no framer.
+    /// framer that sends there, and one for all the listeners that have no framer. Requests may
+    /// set their own number.
     fn of_links(
         &mut self,
         plan: &'a Plan,
@@ -126,18 +127,27 @@ impl<'a> Needs<'a> {
         for listener in &plan.listeners {
             let reach = reach.get(&Owner::Listener(listener.name.clone())).copied().unwrap_or(0);
             let mut seen = HashSet::new();
-            visit_senders(&listener.pipeline, None, &mut |target, framer| {
-                let key =
-                    (target.to_string(), framer.map(|framer| (&listener.name, framer.clone())));
+            visit_senders(&listener.pipeline, None, &mut |target, per, framer| {
+                let connections = match (target, per) {
+                    (Target::Upstream(name), Per::Request) => {
+                        self.upstreams.get(&**name).and_then(|it| it.requests.connections)
+                    }
+                    _ => None,
+                };
+                let framer =
+                    framer.filter(|_| connections.is_none()).map(|it| (&listener.name, it.clone()));
+                let key = (target.to_string(), per, connections, framer);
                 if seen.insert(key.clone()) {
                     senders.entry(key).or_insert((target, 0)).1 += reach;
                 }
             });
         }
         let mut links = BTreeMap::new();
-        for ((upstream, _), (target, reach)) in senders {
+        for ((upstream, _, connections, _), (target, reach)) in senders {
             let each = self.servers(target).iter().map(|server| self.of_server(server, MAX_HOPS));
-            *links.entry(upstream).or_default() += reach.min(workers) * each.sum::<usize>();
+            let lanes =
+                connections.map_or(reach.min(workers), |count| count as usize * workers.min(1));
+            *links.entry(upstream).or_default() += lanes * each.sum::<usize>();
         }
         links
     }
@@ -175,23 +185,25 @@ impl<'a> Needs<'a> {
     fn servers(&self, target: &'a Target) -> &'a [ServerOptions] {
         match target {
             Target::Address(server) => slice::from_ref(server),
-            Target::Upstream(name) => self.upstreams.get(&**name).copied().unwrap_or_default(),
+            Target::Upstream(name) => {
+                self.upstreams.get(&**name).map_or(&[], |options| &options.servers)
+            }
         }
     }
 }
 
-/// Calls `visit` with each target of `per = "frame"`, and the definition of the framer before it.
+/// Calls `visit` with each target of `per = "frame"` or `"request"`, and the definition of the framer before it.
 fn visit_senders<'a>(
     pipeline: &'a Entries,
     mut framer: Option<String>,
-    visit: &mut impl FnMut(&'a Target, Option<&String>),
+    visit: &mut impl FnMut(&'a Target, Per, Option<&String>),
 ) {
     for entry in pipeline.iter() {
         if entry.spec.codec().is_some() {
             framer = Some(entry.definition());
         }
-        if let Some((target, Per::Frame)) = entry.spec.target() {
-            visit(target, framer.as_ref());
+        if let Some((target, per @ (Per::Frame | Per::Request))) = entry.spec.target() {
+            visit(target, per, framer.as_ref());
         }
         for (_, branch) in entry.spec.branches() {
             visit_senders(branch, framer.clone(), visit);

@@ -11,7 +11,8 @@ use crate::engine::{ChannelGroup, EventLoopGroup, Profile, ServerBootstrap, Stre
 use crate::framing::Codec;
 use crate::handlers::route::RouteCounts;
 use crate::handlers::{
-    BuildContext, ReloadState, Target, Transport, is_one_way, prepare_accept, prepare_listener,
+    BuildContext, ReloadState, Target, Transport, prepare_accept, prepare_listener,
+    shares_connections,
 };
 use crate::stats::Counters;
 use crate::values::Address;
@@ -141,7 +142,7 @@ impl Listener {
             child,
         )
         .parent(parent)
-        .evicts_sessions(is_one_way(&plan.pipeline))
+        .evicts_sessions(shares_connections(&plan.pipeline))
         .child_options(StreamOptions::from(&plan.socket))
     }
 }

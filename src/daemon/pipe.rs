@@ -86,6 +86,7 @@ fn failures(inventory: &Inventory) -> Vec<String> {
     let is_clean = [
         CloseReason::ClientClosed.label(),
         CloseReason::ServerClosed.label(),
+        CloseReason::Finished.label(),
         Dropped::Filtered.label(),
     ];
     let listeners: Vec<_> = inventory.listeners.iter().map(|listener| listener.report()).collect();
@@ -99,14 +100,20 @@ fn failures(inventory: &Inventory) -> Vec<String> {
     });
     let counts =
         counts.chain(upstreams.iter().map(|upstream| ("dropped", &upstream.frames_dropped)));
+    let requests = upstreams.iter().filter_map(|upstream| upstream.requests.as_ref());
+    let counts = counts.chain(requests.map(|requests| ("failed", &requests.failed)));
     let counts = counts.flat_map(|(what, reasons)| {
         reasons.iter().map(move |(reason, count)| (what, reason, count))
     });
     counts
-        .filter(|&(_, reason, &count)| count > 0 && !is_clean.contains(&reason.as_str()))
+        .filter(|&(what, reason, &count)| {
+            count > 0 && !(what != "failed" && is_clean.contains(&reason.as_str()))
+        })
         .map(|(what, reason, count)| match (what, count) {
             ("dropped", 1) => format!("1 frame was dropped ({reason})"),
             ("dropped", _) => format!("{count} frames were dropped ({reason})"),
+            ("failed", 1) => format!("1 request has failed ({reason})"),
+            ("failed", _) => format!("{count} requests have failed ({reason})"),
             _ => format!("the connection was {what} ({reason})"),
         })
         .collect()

@@ -20,7 +20,7 @@ use crate::config::{ListenerPlan, Plan};
 use crate::engine::{Bound, EventLoopGroup, ServerBootstrap, ServerChannel};
 use crate::handlers::{Reloaded, inherited_protocol, read_framer};
 use crate::stats::CloseReason;
-use crate::upstream::{Network, Pool, send};
+use crate::upstream::{Network, Pool, requests, send};
 use crate::values::Address;
 
 /// The local port on which `pipe` serves standard input. No config can name it.
@@ -112,9 +112,10 @@ impl Services {
         if !changed.is_empty() {
             let unchanged = self.listeners.keys().filter(|name| !changed.contains(*name));
             let unchanged = Arc::new(unchanged.cloned().collect());
-            self.loops
-                .workers
-                .broadcast(move |event_loop| send::close_unused(event_loop, &unchanged));
+            self.loops.workers.broadcast(move |event_loop| {
+                send::close_unused(event_loop, &unchanged);
+                requests::wake_all(event_loop);
+            });
         }
         self.spools.warn_of_unused(plan, self.pools.all());
         self.tend_spools();

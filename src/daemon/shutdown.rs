@@ -7,7 +7,7 @@ use super::sockets::wanted::SocketKey;
 use crate::engine::{ChannelId, CloseMode, EventLoop, Role};
 use crate::handlers::Stop;
 use crate::stats::CloseReason;
-use crate::upstream::send;
+use crate::upstream::{requests, send};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -25,6 +25,7 @@ pub fn drain(
     services.sockets.close_for_shutdown(|key| stopped.contains(key));
     services.loops.workers.broadcast(|event_loop| {
         send::stop(event_loop);
+        requests::stop(event_loop);
         foreground_channels(event_loop).into_iter().for_each(|id| event_loop.notify(id, Stop));
     });
     // Ask three times, because a client that is moving between loops is on neither.

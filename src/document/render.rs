@@ -1,6 +1,10 @@
 //! Diagnostics as plain text.
 
+use std::borrow::Cow;
+use std::sync::LazyLock;
+
 use annotate_snippets::{AnnotationKind, Level, Snippet};
+use regex::{Captures, Regex};
 
 use super::report::Diagnostic;
 
@@ -34,6 +38,7 @@ impl<'a> Renderer<'a> {
     /// The message, `FILE:LINE:COLUMN`, and the line with the place marked.
     pub fn error(&self, diagnostic: &Diagnostic) -> String {
         let (number, line, span) = self.locate(diagnostic);
+        let line = &*without_passwords(line);
         let [start, end] = [span.start, span.end].map(|at| without_c1_controls(&line[..at]).len());
         let snippet = Snippet::source(without_c1_controls(line))
             .path(self.file)
@@ -51,6 +56,21 @@ impl<'a> Renderer<'a> {
         let within = |offset: usize| line.floor_char_boundary(offset.saturating_sub(line_start));
         (number, line, within(diagnostic.start)..within(diagnostic.end.max(diagnostic.start)))
     }
+}
+
+/// Hides what follows `password =` or a misspelling of it, and keeps every position in the line. A value with a syntax error
+/// has no certain end, so it is taken to run to the end of the line.
+fn without_passwords(line: &str) -> Cow<'_, str> {
+    static PASSWORD: LazyLock<Result<Regex, regex::Error>> = LazyLock::new(|| {
+        Regex::new(
+            r#"(?i)(\b(?:pa?s+w\w*|pass|secret)["']?\s*=\s*)((?:"(?:[^"\\]|\\.)*"|'[^']*')(?:\s*[,}]|\s*$)|[^{\s].*)"#,
+        )
+    });
+    let Ok(password) = &*PASSWORD else { return line.into() };
+    password.replace_all(line, |found: &Captures<'_>| {
+        let value = found[2].trim_end_matches([',', '}', ' ']);
+        format!("{}{}{}", &found[1], "*".repeat(value.len()), &found[2][value.len()..])
+    })
 }
 
 /// The snippet renderer replaces ASCII control characters, but terminals also act on C1 controls.

@@ -52,7 +52,13 @@ impl LoopDriver {
 
     /// Waits for work, no longer than `longest`, and does it.
     pub fn turn(&mut self, event_loop: &mut EventLoop, longest: Option<Duration>) {
-        let timeout = if self.has_work(event_loop) {
+        let has_work = self.has_work(event_loop);
+        if let Some(wait) =
+            event_loop.core.coalescing.end_turn(event_loop.core.now).filter(|_| !has_work)
+        {
+            std::thread::sleep(wait);
+        }
+        let timeout = if has_work {
             Some(Duration::ZERO)
         } else {
             let next_timer = event_loop
@@ -91,6 +97,7 @@ impl LoopDriver {
             let Some(id) = event_loop.core.ready.pop_front() else { break };
             if let Some(channel) = event_loop.channels.get_mut(id) {
                 channel.flags -= Flags::IN_READY_LIST;
+                event_loop.core.coalescing.note_served(channel, event_loop.core.now);
                 transport::serve(event_loop, id);
                 run_deferred(event_loop);
             }

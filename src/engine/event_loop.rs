@@ -122,6 +122,12 @@ impl EventLoop {
         self.turn_end.push_back(hook);
     }
 
+    /// Lets the loop wait about 0.1 ms before it next polls, unless it has other traffic than requests.
+    #[inline]
+    pub fn coalesce(&mut self) {
+        self.core.coalescing.want();
+    }
+
     /// This loop's one value of a type, for state that its channels share.
     pub fn local<T: Default + 'static>(&mut self) -> Rc<T> {
         self.locals.iter().find_map(|local| local.clone().downcast().ok()).unwrap_or_else(|| {

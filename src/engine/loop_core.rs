@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::budget::LocalBudget;
 use super::channel::ChannelId;
+use super::coalescing::Coalescing;
 use super::event_loop::{EventLoop, LoopSettings};
 use super::timers::{Action, TimerId, Timers};
 use super::transport::{DatagramBatch, PipePool};
@@ -33,6 +34,7 @@ pub(super) struct LoopCore {
     pub dirty: VecDeque<ChannelId>,
     pub budget: LocalBudget,
     pub pipes: PipePool,
+    pub coalescing: Coalescing,
     /// Allocated when the loop first handles a datagram.
     pub datagram_batch: Option<Box<DatagramBatch>>,
 }
@@ -47,6 +49,7 @@ impl LoopCore {
             dirty: VecDeque::new(),
             budget: LocalBudget::new(settings),
             pipes: PipePool::default(),
+            coalescing: Coalescing::default(),
             datagram_batch: None,
         }
     }

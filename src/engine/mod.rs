@@ -8,6 +8,7 @@ mod bootstrap;
 mod budget;
 pub mod buffer_pool;
 mod channel;
+mod coalescing;
 mod driver;
 #[cfg(test)]
 mod embedded;
@@ -41,7 +42,9 @@ pub use event_loop::{EventLoop, LoopSettings, TurnEnd};
 pub use executor::BlockingPool;
 pub use group::{EventLoopGroup, LoopHandle};
 pub use pipeline::context::{Context, OutboundContext};
-pub use pipeline::message::{EncodeError, Encoder, Frames, FramingId, Message, Span};
+pub use pipeline::message::{
+    EncodeError, Encoder, FrameDropped, Frames, FramingId, Message, PairsFrames, Span,
+};
 pub use pipeline::{Edit, Event, HandlerRole, Inbound, Initializer, Outbound, Pipeline, Selector};
 pub use server_bootstrap::{Accepted, Bound, ServerBootstrap};
 pub use server_channel::ServerChannel;

@@ -67,9 +67,17 @@ impl ServerChannel {
                     return on_closed();
                 }
             }
-            event_loop.on_closed(id, |_, _| on_closed());
-            sessions::close_all(event_loop, id, reason);
-            event_loop.close(id, reason, CloseMode::Graceful);
+            let sessions = sessions::all(event_loop, id);
+            if sessions.iter().any(|&session| event_loop.channels[session].expects_replies()) {
+                // Their replies need the socket, but nothing more is read from it.
+                event_loop.pause(id, Pause::QUEUE);
+                on_closed();
+            } else {
+                event_loop.on_closed(id, |_, _| on_closed());
+            }
+            let close =
+                move |event_loop: &mut EventLoop| event_loop.close(id, reason, CloseMode::Graceful);
+            sessions::close_when_answered(event_loop, sessions, reason, close);
         });
     }
 }

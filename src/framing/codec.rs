@@ -8,6 +8,7 @@ use super::rules::Rules;
 use super::scan::{Framing, MAX_GROWTH};
 use super::shape::Shape;
 use crate::engine::{EncodeError, Encoder, Frames, FramingId, Span};
+use crate::protocol::PayloadRules;
 
 pub trait Codec: Encoder {
     /// Why no payload can be framed, if frames can only be read and passed on unchanged.
@@ -28,6 +29,8 @@ pub trait Codec: Encoder {
     fn is_line(&self) -> bool;
 
     fn rules(&self) -> &Rules;
+
+    fn payload_rules(&self) -> PayloadRules;
 
     /// Encodes payloads until one fails or `out` has `enough` bytes. Returns how many were encoded,
     /// and the error if one failed.
@@ -126,6 +129,11 @@ impl<F: Framing> Codec for Configured<F> {
 
     fn is_line(&self) -> bool {
         F::IS_LINE
+    }
+
+    fn payload_rules(&self) -> PayloadRules {
+        let can_encode = self.cannot_write().is_none();
+        PayloadRules { protocol: F::PROTOCOL, is_text: F::IS_TEXT, can_encode }
     }
 
     fn rules(&self) -> &Rules {

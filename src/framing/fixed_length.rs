@@ -33,6 +33,8 @@ impl FramerOptions for FixedLength {
 struct Records(usize);
 
 impl Framing for Records {
+    const IS_TEXT: bool = false;
+
     #[inline(always)]
     fn scan(&self, _: Seen<'_>, _: &mut Nesting) -> Scan {
         Scan::Frame(Extent { header: 0, payload: self.0 as u64, trailer: 0 })

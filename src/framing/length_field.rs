@@ -133,6 +133,8 @@ impl<N: Number> Layout<N> {
 }
 
 impl<N: Number> Framing for Layout<N> {
+    const IS_TEXT: bool = false;
+
     #[inline(always)]
     fn scan(&self, seen: Seen<'_>, _: &mut Nesting) -> Scan {
         let length = match self.number.read(seen, &self.field) {

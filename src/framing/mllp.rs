@@ -10,6 +10,7 @@ use super::scan::{Extent, Framing, Nesting, Scan, Seen, append};
 use super::shape::Shape;
 use crate::byte_search::find;
 use crate::engine::EncodeError;
+use crate::protocol::{self, Protocol};
 
 const START_BLOCK: u8 = 0x0b;
 const END_BLOCK: [u8; 2] = [0x1c, b'\r'];
@@ -49,6 +50,8 @@ fn find_end_block(bytes: &[u8]) -> Option<usize> {
 }
 
 impl Framing for Blocks {
+    const PROTOCOL: &'static dyn Protocol = &protocol::Mllp;
+
     #[inline(always)]
     fn scan(&self, seen: Seen<'_>, _: &mut Nesting) -> Scan {
         if seen.get(0) != Some(START_BLOCK) {

@@ -4,6 +4,7 @@ use std::ops::{Range, RangeInclusive};
 
 use super::shape::Shape;
 use crate::engine::{EncodeError, Span};
+use crate::protocol::{Opaque, Protocol, redis};
 
 /// How many bytes at each end of an oversize frame are remembered while it is skipped.
 pub const EDGE: usize = 64;
@@ -17,6 +18,10 @@ pub trait Framing: Send + Sync + 'static {
     const IS_LINE: bool = false;
     /// Whether the payloads that are read go through [`Self::rewrite`].
     const REWRITES: bool = false;
+    /// Whether some bytes of a payload have a meaning to it, such as ending the frame.
+    const IS_TEXT: bool = true;
+    /// What is known of the payloads as requests and replies.
+    const PROTOCOL: &'static dyn Protocol = &Opaque;
 
     /// Looks for the end of the frame that `seen` begins. The cost must be proportional to
     /// `seen.fresh`, not `seen.earlier`, and the result must not depend on where the input was
@@ -125,6 +130,12 @@ impl<'a> Seen<'a> {
         }
     }
 
+    /// The big-endian number at `position`.
+    #[inline]
+    pub fn u16_at(&self, position: usize) -> Option<u16> {
+        Some(u16::from_be_bytes([self.get(position)?, self.get(position + 1)?]))
+    }
+
     /// Whether `marker` lies at `position`.
     #[inline]
     pub fn has_at(&self, position: usize, marker: &[u8]) -> bool {
@@ -160,7 +171,7 @@ impl Extent {
     }
 }
 
-/// The scan state inside a bracketed frame. It is stored, because it cannot be recomputed from the
+/// The scan state inside a nested frame. It is stored, because it cannot be recomputed from the
 /// first and last bytes of a frame that is being skipped.
 #[derive(Clone, Copy, Default)]
 pub struct Nesting {
@@ -168,6 +179,7 @@ pub struct Nesting {
     pub in_string: bool,
     /// The next byte follows a backslash in a string.
     pub escaped: bool,
+    pub resp: redis::Scanner,
 }
 
 /// Appends a frame, and returns the range of its payload in `out`.

@@ -27,6 +27,8 @@ impl FramerOptions for Varint {
 struct Prefixed;
 
 impl Framing for Prefixed {
+    const IS_TEXT: bool = false;
+
     #[inline(always)]
     fn scan(&self, seen: Seen<'_>, _: &mut Nesting) -> Scan {
         let mut payload = 0;

@@ -15,7 +15,7 @@ pub use output::frame_forward::FrameDestination;
 pub use output::one_way::{Reloaded, Stop};
 pub use output::upstream_ref::inherited_protocol;
 pub use registry::{KINDS, read_framer};
-pub use setup::assembly::{is_one_way, prepare_accept, prepare_listener, prepare_upstream};
+pub use setup::assembly::{prepare_accept, prepare_listener, prepare_upstream, shares_connections};
 pub use setup::build_context::{BuildContext, ReloadState, Transport};
 pub use setup::kind::{Kind, PipelineReader, PipelineSchema, Place};
 pub use setup::order::{check_handlers, check_listener_pipeline};

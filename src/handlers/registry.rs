@@ -10,7 +10,8 @@ use super::route;
 use super::setup::kind::{Kind, PipelineReader, Place};
 use crate::document::{Document, Report};
 use crate::framing::{
-    Codec, Delimiter, FixedLength, Json, LengthField, Line, Mllp, Syslog, Varint,
+    Codec, Delimiter, Dns, FixedLength, Json, LengthField, Line, Mllp, Modbus, Redis, Syslog,
+    Varint,
 };
 
 #[rustfmt::skip]
@@ -27,6 +28,9 @@ pub static KINDS: &[Kind] = &[
     framer::kind::<Json>("json", r#"[{ type = "json", on_oversize = "skip" }, "echo"]"#),
     framer::kind::<Syslog>("syslog", r#"["syslog", { type = "forward", to = "logs.internal:514", per = "frame" }]"#),
     framer::kind::<Mllp>("mllp", r#"["mllp", { type = "forward", to = "lab.internal:2575" }]"#),
+    framer::kind::<Modbus>("modbus", r#"["modbus", { type = "forward", to = "plc.internal:502", per = "request" }]"#),
+    framer::kind::<Dns>("dns", r#"["dns", { type = "forward", to = "udp://10.0.0.53:53", per = "request" }]"#),
+    framer::kind::<Redis>("redis", r#"["redis", { type = "forward", to = "cache.internal:6379", per = "request" }]"#),
     mirror::KIND,
     filter::KIND,
     insert::KIND,

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::carbon_ring::CarbonRing;
 use super::hashing::{HashNode, KeyHash, SLOTS, Slot, slot_owner};
 use super::options::Balance;
+use super::ring::ForeignRing;
 use super::schedule::Schedule;
 
 /// A server that may be chosen.
@@ -21,7 +21,7 @@ pub struct Candidate {
 pub struct Strategy {
     pub balance: Balance,
     /// `None` for rendezvous hashing. A ring has the servers that are no candidates too.
-    pub ring: Option<Arc<CarbonRing>>,
+    pub ring: Option<Arc<ForeignRing>>,
     /// How many servers get a key besides its owner.
     pub further_replicas: usize,
 }
@@ -43,6 +43,12 @@ pub struct Cursor {
     /// For each hash slot, the index plus one of each of its servers, or 0 until they are known.
     /// Empty if not cached.
     owners: Vec<u16>,
+}
+
+impl Cursor {
+    pub fn turn(&self) -> usize {
+        self.turn
+    }
 }
 
 pub struct Balancer {
@@ -82,7 +88,7 @@ impl Balancer {
     pub fn cursor_after(&self, previous: &Cursor) -> Cursor {
         let Strategy { balance, ring, further_replicas } = &self.strategy;
         let has_slots =
-            *balance == Balance::Hash && !matches!(ring.as_deref(), Some(CarbonRing::Buckets(_)));
+            *balance == Balance::Hash && ring.as_deref().is_none_or(ForeignRing::has_slots);
         let owners = vec![0; if has_slots { SLOTS * (1 + further_replicas) } else { 0 }];
         Cursor { owners, ..self.cursor_at(previous.turn) }
     }

@@ -85,7 +85,7 @@ impl CarbonRing {
     /// Takes each server with its index, in the order of the config.
     pub fn new(ring: Ring, mut nodes: Vec<(usize, &CarbonNode)>) -> Option<Self> {
         let position = match ring {
-            Ring::Rendezvous => return None,
+            Ring::Rendezvous | Ring::Ketama => return None,
             Ring::JumpFnv1aCh => {
                 return Some(Self::Buckets(sort_buckets(&nodes).iter().map(|it| it.0).collect()));
             }

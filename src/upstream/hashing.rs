@@ -9,11 +9,13 @@ use std::net::IpAddr;
 use twox_hash::XxHash3_64;
 
 use super::carbon_ring::{fnv1a_64, fnv1a_position, md5_position};
+use super::ketama::ketama_position;
 use super::key::Key;
 use super::md5_lanes::md5_positions;
 use super::options::{Ring, UpstreamOptions};
 use crate::byte_search::{find, find_either};
 use crate::engine::{Frames, Span};
+use crate::protocol::redis;
 
 pub type Slot = u16;
 pub const SLOTS: usize = 1 << Slot::BITS;
@@ -32,7 +34,7 @@ pub fn client_slot(client: Option<IpAddr>) -> Slot {
     }
 }
 
-/// What a ring makes of a key: a [`Slot`], except for the jump hash.
+/// What a ring makes of a key: a [`Slot`], except for the jump hash and ketama.
 pub type KeyHash = u64;
 
 impl Ring {
@@ -43,6 +45,7 @@ impl Ring {
             Self::CarbonCh => md5_position(key).into(),
             Self::Fnv1aCh => fnv1a_position(key).into(),
             Self::JumpFnv1aCh => fnv1a_64(key),
+            Self::Ketama => ketama_position(key).into(),
         }
     }
 }
@@ -52,8 +55,14 @@ impl UpstreamOptions {
     pub(super) fn hash_of(&self, payload: &[u8], client: Slot) -> KeyHash {
         match self.key {
             Key::ClientIp => client.into(),
+            Key::RedisKey => self.hash_of_redis_key(&redis::first_key(payload).unwrap_or_default()),
             _ => self.ring.hash(self.key_in(payload)),
         }
+    }
+
+    #[inline]
+    pub(super) fn hash_of_redis_key(&self, key: &[u8]) -> KeyHash {
+        self.ring.hash(self.hash_tag.map_or(key, |tag| tag.part_of(key)))
     }
 
     /// Appends the hash of each frame, for a key that lies in the payload.
@@ -83,7 +92,7 @@ impl UpstreamOptions {
     #[inline(always)]
     fn key_in<'a>(&self, payload: &'a [u8]) -> &'a [u8] {
         let key = match &self.key {
-            Key::ClientIp => None,
+            Key::ClientIp | Key::RedisKey => None,
             Key::Until(until) => match **until {
                 // carbon-c-relay leaves out a metric's tags.
                 [b' '] if self.ring.is_graphite() => find_either(b' ', b';', payload),

@@ -1,4 +1,4 @@
-//! Whether a server is up, judged from the outcomes of connects and checks. All workers share it.
+//! Whether a server is up, judged from the outcomes of connects, checks and requests. All workers share it.
 
 use std::io;
 use std::sync::Arc;
@@ -11,6 +11,10 @@ use super::options::HealthOptions;
 
 pub const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 pub const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+
+/// How long a server that does not answer is kept out. It doubles each time, up to the longest.
+const FIRST_REST: Duration = Duration::from_secs(2);
+const LONGEST_REST: Duration = Duration::from_secs(30);
 
 /// A change of a server's state. Of several workers that report at once, only one is given it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,10 +37,20 @@ pub struct Health {
     failed_connects: AtomicU32,
     /// Checks in a row that disagree with the state.
     contrary_checks: AtomicU32,
+    /// Requests in a row that got no reply.
+    unanswered: AtomicU32,
+    /// How often those have ejected it since its last reply.
+    silences: AtomicU32,
+    /// A server that hangs still accepts connections, so for a while only a reply brings it back.
+    is_resting: AtomicBool,
     last_error: ArcSwapOption<String>,
     outages: AtomicU32,
     /// Shared with each [`HoldDown`].
     holds: Arc<()>,
+}
+
+fn fall(checks: Option<&HealthOptions>) -> u32 {
+    checks.map_or_else(|| HealthOptions::default().fall, |checks| checks.fall)
 }
 
 impl Health {
@@ -84,9 +98,41 @@ impl Health {
         checks: Option<&HealthOptions>,
     ) -> Option<Transition> {
         self.last_error.store(Some(Arc::new(error.to_string())));
-        let fall = checks.map_or_else(|| HealthOptions::default().fall, |checks| checks.fall);
         let failures = self.failed_connects.fetch_add(1, Relaxed).saturating_add(1);
-        if failures >= fall { self.set(Transition::Down) } else { None }
+        if failures >= fall(checks) { self.set(Transition::Down) } else { None }
+    }
+
+    /// Whether a reply would change anything.
+    #[inline]
+    pub(super) fn is_in_doubt(&self) -> bool {
+        !self.is_up() || self.unanswered.load(Relaxed) > 0 || self.failed_connects.load(Relaxed) > 0
+    }
+
+    pub(super) fn replied(&self) {
+        self.unanswered.store(0, Relaxed);
+        self.silences.store(0, Relaxed);
+        self.end_rest();
+    }
+
+    /// If this ejects the server, returns after how long [`Self::end_rest`] must be called.
+    pub(super) fn left_unanswered(
+        &self,
+        error: &io::Error,
+        checks: Option<&HealthOptions>,
+    ) -> Option<Duration> {
+        self.last_error.store(Some(Arc::new(error.to_string())));
+        let unanswered = self.unanswered.fetch_add(1, Relaxed).saturating_add(1);
+        if unanswered < fall(checks) {
+            return None;
+        }
+        self.set(Transition::Down)?;
+        self.is_resting.store(true, Relaxed);
+        let doublings = self.silences.fetch_add(1, Relaxed).min(8);
+        Some((FIRST_REST * (1 << doublings)).min(LONGEST_REST))
+    }
+
+    pub(super) fn end_rest(&self) {
+        self.is_resting.store(false, Relaxed);
     }
 
     /// Gives a server another chance. Its failures still count, so one more ejects it again.
@@ -128,7 +174,7 @@ impl Health {
 
     fn set(&self, transition: Transition) -> Option<Transition> {
         let is_down = transition == Transition::Down;
-        if !is_down && self.is_held_down() {
+        if !is_down && (self.is_held_down() || self.is_resting.load(Relaxed)) {
             return None;
         }
         (self.is_down.swap(is_down, Relaxed) != is_down).then(|| {

@@ -1,4 +1,4 @@
-//! The `key` option.
+//! The `key` and `hash_tag` options.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,13 +8,15 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-use crate::values::{ByteString, GIB, Pattern, Size, choose, non_empty, size_within};
+use crate::values::{ByteString, GIB, Pattern, Size, choose, non_empty, size_within, text_value};
 
 /// What `balance = "hash"` hashes. A frame that lacks the key is hashed whole.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Key {
     #[default]
     ClientIp,
+    /// The key of a Redis command.
+    RedisKey,
     /// The payload before these bytes, which are never empty.
     Until(ByteString),
     /// `length` is at least 1, and the sum cannot overflow.
@@ -66,12 +68,12 @@ impl<'de> Deserialize<'de> for Key {
             type Value = Key;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("\"client_ip\", or a table such as { until = \":\" }")
+                f.write_str("\"client_ip\", \"redis_key\", or a table such as { until = \":\" }")
             }
 
             fn visit_str<E: de::Error>(self, word: &str) -> Result<Key, E> {
-                choose("value", word, &["client_ip"], |word| word).map_err(E::custom)?;
-                Ok(Key::ClientIp)
+                let words = [("client_ip", Key::ClientIp), ("redis_key", Key::RedisKey)];
+                Ok(choose("value", word, &words, |word| word.0).map_err(E::custom)?.1.clone())
             }
 
             fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Key, A::Error> {
@@ -91,14 +93,42 @@ impl JsonSchema for Key {
 
     fn json_schema(generator: &mut SchemaGenerator) -> Schema {
         let table = KeyTable::json_schema(generator);
-        json_schema!({ "anyOf": [{ "const": "client_ip" }, table], "default": "client_ip" })
+        json_schema!({ "anyOf": [{ "const": "client_ip" }, { "const": "redis_key" }, table], "default": "client_ip" })
     }
 }
+
+/// The two characters around the part of a Redis key that is hashed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HashTag([u8; 2]);
+
+impl HashTag {
+    fn parse(text: &str) -> Result<Self, String> {
+        let marks = text.as_bytes().try_into().ok().filter(|_| text.is_ascii());
+        marks.map(Self).ok_or("a hash tag is two ASCII characters, such as \"{}\"".into())
+    }
+
+    /// What lies between the first opening mark and the next closing one, or else the whole key.
+    #[inline]
+    pub fn part_of(self, key: &[u8]) -> &[u8] {
+        let after = memchr::memchr(self.0[0], key).map(|start| &key[start + 1..]);
+        let part = after.and_then(|after| Some(&after[..memchr::memchr(self.0[1], after)?]));
+        part.filter(|part| !part.is_empty()).unwrap_or(key)
+    }
+}
+
+impl fmt::Display for HashTag {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.iter().try_for_each(|&mark| write!(f, "{}", char::from(mark)))
+    }
+}
+
+text_value!(HashTag, "hash tag", "two characters such as \"{}\"", HashTag::parse);
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::ClientIp => f.write_str("client_ip"),
+            Self::RedisKey => f.write_str("redis_key"),
             Self::Until(until) => write!(f, "the bytes until {until}"),
             Self::Slice { offset, length } => write!(f, "{length} bytes at offset {offset}"),
             Self::Regex(regex) => write!(f, "the first group of /{regex}/"),

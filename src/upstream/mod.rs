@@ -1,4 +1,4 @@
-//! Groups of servers: balancing, health, name resolution, dialling, and sending frames.
+//! Groups of servers: balancing, health, name resolution, dialling, and sending frames and requests.
 
 mod balancer;
 mod carbon_ring;
@@ -9,6 +9,7 @@ mod frame_encoder;
 mod gauge;
 mod hashing;
 mod health;
+mod ketama;
 mod key;
 mod leftovers;
 mod md5_lanes;
@@ -17,6 +18,8 @@ mod network;
 mod options;
 mod pool;
 mod probe;
+pub mod requests;
+mod ring;
 mod schedule;
 pub mod send;
 mod server;
@@ -26,7 +29,7 @@ pub mod spool;
 pub use connect::dial::ConnectHandle;
 pub use connect::search::{Connection, connect};
 pub use dry_run::DryRun;
-pub use key::Key;
+pub use key::{HashTag, Key};
 pub use network::Network;
 pub use options::{
     Balance, Failback, HealthOptions, OnDown, ProxyVersion, QueuePolicy, Ring, ServerOptions,

@@ -60,6 +60,23 @@ pub fn eject(
     }
 }
 
+/// A request has timed out, or the server has hung up without answering any.
+pub fn report_unanswered(
+    event_loop: &mut EventLoop,
+    pool: &Arc<Pool>,
+    server: &Arc<Server>,
+    error: &io::Error,
+) {
+    let Some(rest) = pool.note_unanswered(server, error) else { return };
+    let (pool, server) = (Arc::downgrade(pool), server.clone());
+    event_loop.schedule(rest, move |event_loop| {
+        server.health.end_rest();
+        if let Some(pool) = pool.upgrade() {
+            retry_later(event_loop, &pool, &server, &pool.server_list().options, FIRST_BACKOFF);
+        }
+    });
+}
+
 /// Runs `task` periodically for as long as `options` are in force.
 fn repeat(
     event_loop: &mut EventLoop,

@@ -9,7 +9,8 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::carbon_ring::CarbonNode;
-use super::key::Key;
+use super::key::{HashTag, Key};
+use super::requests::RequestOptions;
 use super::spool::SpoolOptions;
 use crate::engine::MAX_DATAGRAM;
 use crate::values::{
@@ -24,17 +25,20 @@ pub struct UpstreamOptions {
     /// The servers: all streams, or all UDP.
     #[serde(deserialize_with = "non_empty::<List<_>, _, _, _>")]
     pub servers: List<ServerOptions>,
-    /// How a server is chosen for each connection or frame.
+    /// How a server is chosen for each connection, frame or request.
     pub balance: Balance,
-    /// What `balance = "hash"` hashes. Graphite's rings hash the metric's name unless it is set.
+    /// What `balance = "hash"` hashes. Graphite's rings hash the metric's name unless it is set, and
+    /// `ketama` the Redis key.
     pub key: Key,
+    /// With `key = "redis_key"`: if a key has these two characters, only what lies between them is hashed.
+    pub hash_tag: Option<HashTag>,
     /// How `balance = "hash"` maps keys to servers.
     pub ring: Ring,
     /// How many different servers `balance = "hash"` sends each frame to.
     #[serde(deserialize_with = "within::<1, 64, _, _>")]
     pub replicas: u32,
-    /// What `balance = "hash"` does with the keys of a server that is down. With Graphite's rings
-    /// it is `queue` unless set.
+    /// What `balance = "hash"` does with the keys of a server that is down. With `redis_key` or
+    /// a `ring` of Graphite or twemproxy it is `queue` unless set.
     pub unavailable: Unavailable,
     /// Whether traffic leaves the backups once a primary server is up again.
     pub failback: Failback,
@@ -47,7 +51,8 @@ pub struct UpstreamOptions {
     /// How often host names are resolved again.
     pub dns_refresh: Period,
     /// With `per = "frame"`, the limit on bytes queued for each server, summed over all workers.
-    /// It also limits what the copies of a `mirror` with `per = "connection"` hold together.
+    /// It also limits what the copies of a `mirror` with `per = "connection"` hold together, and the
+    /// requests of UDP clients that wait for a server.
     #[serde(deserialize_with = "size_within::<1, GIB, _, _>")]
     pub queue: Size,
     /// With `per = "frame"`, what happens when a frame finds its queue full, or else its `spool`.
@@ -58,6 +63,8 @@ pub struct UpstreamOptions {
     /// With `per = "frame"`, a queue on disk for the frames that find their queue full or no server up,
     /// and for those that are left at shutdown. It turns `resend` on.
     pub spool: Option<SpoolOptions>,
+    /// How requests are carried to the servers, with `per = "request"`.
+    pub requests: RequestOptions,
     /// Packs `line` frames into UDP datagrams of up to this size.
     #[serde(deserialize_with = "size_within::<1, MAX_DATAGRAM, _, _>")]
     pub max_datagram: Option<Size>,
@@ -78,6 +85,7 @@ impl Default for UpstreamOptions {
             servers: List::default(),
             balance: Balance::default(),
             key: Key::default(),
+            hash_tag: None,
             ring: Ring::default(),
             replicas: 1,
             unavailable: Unavailable::default(),
@@ -90,6 +98,7 @@ impl Default for UpstreamOptions {
             when_full: QueuePolicy::default(),
             resend: false,
             spool: None,
+            requests: RequestOptions::default(),
             max_datagram: None,
             send_proxy: None,
             via: None,
@@ -142,7 +151,7 @@ choice! {
         /// Each server in turn, by weight.
         #[default]
         RoundRobin = "round_robin",
-        /// The server with the fewest open connections.
+        /// The server with the fewest open connections, or the fewest unanswered requests.
         LeastConnections = "least_connections",
         /// The server that `key` maps to.
         Hash = "hash",
@@ -163,12 +172,14 @@ choice! {
         Fnv1aCh = "fnv1a_ch",
         /// Graphite's jump hash, over the servers in the order of their instances.
         JumpFnv1aCh = "jump_fnv1a_ch",
+        /// twemproxy's ring, as with its `distribution: ketama` and `hash: fnv1a_64`.
+        Ketama = "ketama",
     }
 }
 
 impl Ring {
     pub fn is_graphite(self) -> bool {
-        self != Self::Rendezvous
+        !matches!(self, Self::Rendezvous | Self::Ketama)
     }
 }
 

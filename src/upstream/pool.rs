@@ -1,9 +1,15 @@
 //! A destination: a named upstream, or a bare address. It lasts across reloads, so that long-lived
 //! clients follow its servers, and its health and counters carry on.
 
+use std::cell::Cell;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Acquire, Relaxed, Release},
+};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
@@ -21,7 +27,10 @@ use crate::stats::{Counters, Stat};
 
 /// Tells the users of pools on one loop that one has changed.
 #[derive(Default)]
-pub(super) struct Watcher(pub std::cell::Cell<Option<Notify>>);
+pub(super) struct Watchers {
+    pub senders: Cell<Option<Notify>>,
+    pub dispatchers: Cell<Option<Notify>>,
+}
 
 type Notify = fn(&mut EventLoop, &Arc<Pool>);
 
@@ -41,6 +50,11 @@ pub struct Pool {
     turn: AtomicUsize,
     /// How often its links have been told to reconnect.
     renewals: AtomicUsize,
+    /// Counts the clients that were given one of `requests.connections`.
+    lane_turn: AtomicUsize,
+    /// Counts the changes of the snapshot.
+    version: AtomicUsize,
+    takes_requests: AtomicBool,
     is_removed: AtomicBool,
     /// Orders changes of the snapshot. Traffic only reads the snapshot, and never takes this.
     changing: Mutex<()>,
@@ -66,6 +80,9 @@ impl Pool {
             former_spool: ArcSwap::default(),
             turn: 0.into(),
             renewals: 0.into(),
+            lane_turn: 0.into(),
+            version: 0.into(),
+            takes_requests: false.into(),
             is_removed: false.into(),
             changing: Mutex::new(()),
         })
@@ -154,6 +171,31 @@ impl Pool {
         self.snapshot.load_full()
     }
 
+    /// No other pool has it while this one exists.
+    #[inline]
+    pub(super) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Cheaper than loading the snapshot to see whether it has changed.
+    #[inline]
+    pub(super) fn version(&self) -> usize {
+        self.version.load(Acquire)
+    }
+
+    /// Whether any pipeline has sent to it with `per = "request"`.
+    pub fn takes_requests(&self) -> bool {
+        self.takes_requests.load(Relaxed)
+    }
+
+    pub(super) fn note_takes_requests(&self) {
+        self.takes_requests.store(true, Relaxed);
+    }
+
+    pub(super) fn take_lane_turn(&self) -> usize {
+        self.lane_turn.fetch_add(1, Relaxed)
+    }
+
     pub(super) fn take_turn(&self) -> usize {
         self.turn.fetch_add(1, Relaxed)
     }
@@ -224,6 +266,23 @@ impl Pool {
         let transition =
             server.health.answered(self.snapshot.load().server_list.options.health.as_ref());
         self.apply(server, transition);
+    }
+
+    pub(super) fn note_replied(self: &Arc<Self>, server: &Server) {
+        server.health.replied();
+        self.note_alive(server);
+    }
+
+    /// Returns how long the server is kept out, if this ejects it.
+    pub(super) fn note_unanswered(
+        self: &Arc<Self>,
+        server: &Arc<Server>,
+        error: &io::Error,
+    ) -> Option<Duration> {
+        self.recheck_address(server, error);
+        let rest = server.health.left_unanswered(error, self.server_list().options.health.as_ref());
+        self.apply(server, rest.map(|_| Transition::Down));
+        rest
     }
 
     pub(super) fn note_failure(
@@ -303,10 +362,13 @@ impl Pool {
         }
         let closing = to_close(&before, &after);
         self.snapshot.store(after);
+        self.version.fetch_add(1, Release);
         let pool = self.clone();
         self.network.workers.broadcast(move |event_loop| {
             closing.iter().for_each(|server| close_connections(event_loop, server));
-            if let Some(notify) = event_loop.local::<Watcher>().0.get() {
+            let watchers = event_loop.local::<Watchers>();
+            for notify in [watchers.senders.get(), watchers.dispatchers.get()].into_iter().flatten()
+            {
                 notify(event_loop, &pool);
             }
         });

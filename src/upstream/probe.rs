@@ -82,6 +82,7 @@ pub fn probe(
         member,
         bootstrap,
         client: None,
+        is_stream_to_udp: false,
         handle,
     }
     .start(event_loop, move |event_loop, outcome| match outcome {

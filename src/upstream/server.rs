@@ -1,15 +1,18 @@
 //! One server's health and counters, which outlive reloads.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::gauge::Gauge;
 use super::health::Health;
+use super::requests::RequestStats;
 use crate::engine::ChannelGroup;
 use crate::stats::Counters;
 use crate::values::Address;
 
 pub struct Server {
+    /// Never used twice.
+    pub(super) serial: u64,
     pub address: Address,
     /// Its connections. The group's name is the server's identity.
     pub group: Arc<ChannelGroup>,
@@ -17,6 +20,7 @@ pub struct Server {
     pub queued: Arc<Gauge>,
     /// Frames that the kernel has taken, and that it has yet to acknowledge.
     pub unacknowledged: Arc<Gauge>,
+    pub requests: RequestStats,
     pub health: Health,
     /// Among a host name's addresses, the position of the one to try first: for TCP the last that
     /// worked. A UDP connect always works, so there a refusal moves it past the one dialled last.
@@ -26,7 +30,10 @@ pub struct Server {
 
 impl Server {
     pub(super) fn new(identity: &str, address: Address) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
+            serial: NEXT.fetch_add(1, Relaxed),
+            requests: RequestStats::default(),
             address,
             group: ChannelGroup::new(identity, Arc::default()),
             queued: Arc::default(),

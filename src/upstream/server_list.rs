@@ -3,16 +3,19 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::balancer::{Balancer, Candidate, Strategy};
 use super::carbon_ring::CarbonRing;
 use super::connect::resolve::HostName;
 use super::hashing::HashNode;
-use super::options::{Failback, ServerOptions, UpstreamOptions};
+use super::ketama::{Ketama, KetamaNode};
+use super::options::{Failback, Ring, ServerOptions, UpstreamOptions};
+use super::ring::ForeignRing;
 use super::server::Server;
 use crate::engine::{Bootstrap, Encoder, FramingId, Pipeline, Profile, StreamOptions};
+use crate::protocol::PayloadRules;
 use crate::values::{Address, Endpoint, Host};
 
 /// How long a closing connection that belongs to no client waits for a server that does not read.
@@ -28,6 +31,7 @@ pub struct ServerProtocol {
     /// The encoder's entry in the config, as TOML, which is how a spool stores it. Empty if there is none.
     pub framer: Arc<str>,
     pub handlers: Handlers,
+    pub rules: PayloadRules,
 }
 
 impl ServerProtocol {
@@ -54,8 +58,8 @@ pub struct ServerList {
     pub names: HashMap<String, Arc<HostName>>,
     /// The members' positions, by their identities.
     positions: HashMap<String, usize>,
-    /// For Graphite's rings: that of the primary servers, and that of the backups.
-    rings: [Option<Arc<CarbonRing>>; 2],
+    /// That of the primary servers, and that of the backups.
+    rings: [Option<Arc<ForeignRing>>; 2],
 }
 
 fn host_name(endpoint: &Endpoint) -> Option<&String> {
@@ -88,7 +92,8 @@ impl ServerList {
             previous.iter().flat_map(|previous| &previous.members).map(|member| &member.server);
         let known: HashMap<_, _> =
             known.map(|server| ((server.identity(), &server.address), server)).collect();
-        let (mut members, mut nodes, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
+        let (mut members, mut nodes, mut positions) =
+            (Vec::<Member>::new(), Vec::new(), HashMap::new());
         for written in options.servers.iter() {
             let name =
                 written.address.endpoint().and_then(host_name).and_then(|host| names.get(host));
@@ -98,7 +103,7 @@ impl ServerList {
                 // Two names may resolve to one address.
                 if let Entry::Vacant(position) = positions.entry(identity) {
                     position.insert(members.len());
-                    nodes.push(written.carbon_node(&server.address));
+                    nodes.push((written.carbon_node(&server.address), written.name.is_some()));
                     members.push(Member::new(server, name.cloned(), written, &options));
                 }
             }
@@ -106,7 +111,17 @@ impl ServerList {
         let ring = |backup| {
             let nodes =
                 nodes.iter().enumerate().filter(|&(index, _)| members[index].backup == backup);
-            CarbonRing::new(options.ring, nodes.collect()).map(Arc::new)
+            let ring = if options.ring == Ring::Ketama {
+                let node = |(index, &(_, is_named)): (usize, _)| {
+                    let Member { server, weight, .. } = &members[index];
+                    KetamaNode { index, identity: server.identity(), is_named, weight: *weight }
+                };
+                ForeignRing::Ketama(Ketama::new(&Vec::from_iter(nodes.map(node))))
+            } else {
+                let nodes = nodes.map(|(index, (node, _))| (index, node));
+                ForeignRing::Carbon(CarbonRing::new(options.ring, nodes.collect())?)
+            };
+            Some(Arc::new(ring))
         };
         let rings = [false, true].map(ring);
         Self { options, protocol, members, names, positions, rings }
@@ -210,6 +225,7 @@ pub(super) struct HealthSnapshot {
     pub serves: Vec<bool>,
     /// Chooses among the members that serve.
     pub balancer: Balancer,
+    whole_group: OnceLock<Balancer>,
 }
 
 impl HealthSnapshot {
@@ -229,7 +245,7 @@ impl HealthSnapshot {
             server_list.strategy(on_backups),
             server_list.candidates(|index| serves[index]),
         );
-        Self { server_list, on_backups, serves, balancer }
+        Self { server_list, on_backups, serves, balancer, whole_group: OnceLock::new() }
     }
 
     /// The snapshot after a reload. Traffic leaves the backups only if a primary server is up.
@@ -238,6 +254,19 @@ impl HealthSnapshot {
         let has_backups = next.server_list.members.iter().any(|member| member.backup);
         let stays = self.on_backups && has_backups && next.is_all_down();
         Self { on_backups: next.on_backups || stays, ..next }
+    }
+
+    /// Chooses among the primary servers or the backups, whichever have the traffic, up or not.
+    #[inline]
+    pub fn whole_group(&self) -> &Balancer {
+        self.whole_group.get_or_init(|| {
+            let is_in_group =
+                |index: usize| self.server_list.members[index].backup == self.on_backups;
+            Balancer::new(
+                self.server_list.strategy(self.on_backups),
+                self.server_list.candidates(is_in_group),
+            )
+        })
     }
 
     pub fn is_all_down(&self) -> bool {

@@ -12,6 +12,7 @@ mod name;
 mod number;
 mod path;
 mod pattern;
+mod secret;
 mod size;
 mod socket;
 #[cfg(test)]
@@ -29,6 +30,7 @@ pub use name::check_name;
 pub use number::within;
 pub use path::folder_path;
 pub use pattern::{ParsedPattern, Pattern};
+pub use secret::Secret;
 pub use size::{GIB, KIB, MIB, Size, size_within};
 pub use socket::{FileMode, SocketOptions};
 pub use text::parse_text;

@@ -6,6 +6,7 @@ mod framers;
 mod mutations;
 mod pipelines;
 mod plan;
+mod requests;
 mod rewriting;
 mod routes;
 mod shipped;

@@ -57,7 +57,7 @@ pub struct ListenerStatus {
     pub frames_dropped: Reasons,
     pub connections_refused: Reasons,
     pub connections_closed: Reasons,
-    /// Those with `per = "frame"`, in order.
+    /// Those with `per = "frame"` or `"request"`, in order.
     pub routes: Vec<RouteStatus>,
 }
 
@@ -87,6 +87,8 @@ pub struct UpstreamStatus {
     pub reply_bytes_discarded: u64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spool: Option<SpoolStatus>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requests: Option<UpstreamRequests>,
     /// No two may have both the same name and the same address: those label their metrics.
     pub servers: Vec<ServerStatus>,
 }
@@ -126,6 +128,42 @@ pub struct ServerStatus {
     pub frames_queued: u64,
     pub bytes_queued: u64,
     pub last_error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub requests: Option<ServerRequests>,
+}
+
+/// Those of an upstream that takes `per = "request"`. Each part of a request that is split counts.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct UpstreamRequests {
+    pub total: u64,
+    pub failed: Reasons,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServerRequests {
+    pub in_flight: u64,
+    /// Those that are not written yet.
+    pub waiting: u64,
+    pub replies: u64,
+    pub timeouts: u64,
+    /// Requests that this server was given, and that were then tried again.
+    pub retries: u64,
+    /// Replies that came late, twice or unasked, and were dropped.
+    pub stray_replies: u64,
+    /// From the write to the reply, summed over `replies`.
+    pub latency_seconds_sum: f64,
+    pub latency_buckets: Vec<LatencyBucket>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LatencyBucket {
+    /// `None` for the last, which has no bound.
+    pub up_to_seconds: Option<f64>,
+    /// Those that took longer than the bound of the bucket before.
+    pub replies: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

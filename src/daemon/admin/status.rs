@@ -6,14 +6,15 @@ use std::sync::{Arc, Weak};
 use socket2::Socket;
 
 use super::report::{
-    Connection, ListenerStatus, RouteStatus, ServerState, ServerStatus, SpoolStatus, Stalled,
-    UpstreamStatus,
+    Connection, LatencyBucket, ListenerStatus, RouteStatus, ServerRequests, ServerState,
+    ServerStatus, SpoolStatus, Stalled, UpstreamRequests, UpstreamStatus,
 };
 use super::tap::Tap;
 use crate::engine::{Channel, ChannelGroup, EventLoop, Role, kernel_drops};
 use crate::handlers::FrameDestination;
 use crate::handlers::route::RouteCounts;
-use crate::stats::{CloseReason, Counters, Dropped, Refusal, Stat};
+use crate::stats::{CloseReason, Counters, Dropped, Failure, Refusal, Stat};
+use crate::upstream::requests::{LATENCY_BOUNDS, RequestCounts};
 use crate::upstream::{Member, Pool};
 
 /// The state that a listener keeps across reloads, for as long as its name is in the config.
@@ -110,7 +111,8 @@ impl ListenerEntry {
 }
 
 pub fn upstream(pool: &Pool) -> UpstreamStatus {
-    let servers: Vec<_> = pool.members().iter().map(server).collect();
+    let servers: Vec<_> =
+        pool.members().iter().map(|member| server(member, pool.takes_requests())).collect();
     // Read written and dropped before received, so that the difference is never negative under
     // load.
     let (frames_written, frames_dropped) =
@@ -140,11 +142,15 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
             frames_recovered: pool.counters.get(Stat::FramesRecovered),
             bytes_damaged: pool.counters.get(Stat::DamagedBytes),
         }),
+        requests: pool.takes_requests().then(|| UpstreamRequests {
+            total: pool.counters.get(Stat::Requests),
+            failed: pool.counters.by_label::<Failure>(),
+        }),
         servers,
     }
 }
 
-fn server(Member { server, weight, backup, .. }: &Member) -> ServerStatus {
+fn server(Member { server, weight, backup, .. }: &Member, takes_requests: bool) -> ServerStatus {
     let counters = server.counters();
     ServerStatus {
         name: server.identity().into(),
@@ -161,6 +167,25 @@ fn server(Member { server, weight, backup, .. }: &Member) -> ServerStatus {
         frames_queued: (server.queued.frames() + server.unacknowledged.frames()) as u64,
         bytes_queued: server.queued.bytes() as u64,
         last_error: server.health.last_error(),
+        requests: takes_requests.then(|| server_requests(&server.requests.read())),
+    }
+}
+
+fn server_requests(counts: &RequestCounts) -> ServerRequests {
+    let seconds = |micros: u64| micros as f64 / 1e6;
+    let bucket = |(index, &replies)| {
+        let bound: Option<&u64> = LATENCY_BOUNDS.get(index);
+        LatencyBucket { up_to_seconds: bound.copied().map(seconds), replies }
+    };
+    ServerRequests {
+        in_flight: counts.in_flight,
+        waiting: counts.waiting,
+        replies: counts.replies,
+        timeouts: counts.timeouts,
+        retries: counts.retries,
+        stray_replies: counts.unasked,
+        latency_seconds_sum: seconds(counts.latency_micros),
+        latency_buckets: counts.latencies.iter().enumerate().map(bucket).collect(),
     }
 }
 

@@ -120,6 +120,8 @@ fn expire(event_loop: &mut EventLoop, id: ChannelId) {
     let channel = &mut channels[id];
     if channel.is_closing() {
         channel.release_soon(core);
+    } else if channel.is_datagram() && channel.expects_replies() {
+        set(channel, core, QUIET_PERIOD);
     } else if channel.is_datagram() {
         event_loop.close(id, CloseReason::SessionTimeout, CloseMode::Graceful);
     } else if channel.has_pending_error() {

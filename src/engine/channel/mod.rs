@@ -45,7 +45,7 @@ impl ChannelId {
         Self { slot: number as u32, generation: 0 }
     }
 
-    #[cfg(test)]
+    /// No two open channels of a loop have the same.
     pub fn number(self) -> usize {
         self.slot as usize
     }
@@ -327,6 +327,17 @@ impl Channel {
     /// input is unwanted and the writer accounts for unsent output itself.
     pub fn mark_expendable(&mut self) {
         self.flags |= Flags::EXPENDABLE;
+    }
+
+    /// While it is set, a UDP session outlasts its timeout, a reload and its listener. Whoever sets it
+    /// must bound that wait.
+    #[inline]
+    pub fn set_expects_replies(&mut self, expects: bool) {
+        self.flags.set(Flags::EXPECTS_REPLIES, expects);
+    }
+
+    pub(super) fn expects_replies(&self) -> bool {
+        self.flags.contains(Flags::EXPECTS_REPLIES) && !self.is_closing()
     }
 
     /// Declares that its first `bytes` only open a health check, so a reset after them is no fault.

@@ -188,6 +188,8 @@ bitflags::bitflags! {
         const RELAYED = 1 << 10;
         const SENT_FIN = 1 << 11;
         const PEER_SILENT = 1 << 12;
+        /// See [`Channel::set_expects_replies`](super::Channel::set_expects_replies).
+        const EXPECTS_REPLIES = 1 << 13;
     }
 }
 

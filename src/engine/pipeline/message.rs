@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crate::stats::Dropped;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Message<'a> {
     /// Part of a stream, with arbitrary boundaries.
@@ -148,3 +150,16 @@ pub trait Encoder: Send + Sync {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct EncodeError(pub &'static str);
+
+/// The attribute of a channel on which each frame pairs with one that goes the other way. A handler
+/// that drops one of its frames and goes on must fire [`FrameDropped`] in that frame's place.
+pub struct PairsFrames {
+    /// Whether an oversize frame is skipped, whatever the framer's options say.
+    pub skips_oversize: bool,
+}
+
+pub struct FrameDropped {
+    /// Empty if it was never read.
+    pub payload: Vec<u8>,
+    pub reason: Dropped,
+}

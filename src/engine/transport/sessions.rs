@@ -18,7 +18,7 @@ use crate::engine::channel::addresses::{Addresses, canonical};
 use crate::engine::channel::group::Membership;
 use crate::engine::channel::state::CloseMode;
 use crate::engine::channel::table::Channels;
-use crate::engine::channel::{ChannelId, deadline};
+use crate::engine::channel::{Channel, ChannelId, deadline};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::loop_core::LoopCore;
 use crate::engine::server_bootstrap::{Accepted, Connection, ServerBootstrap};
@@ -27,6 +27,7 @@ use crate::stats::{CloseReason, Dropped, Refusal};
 
 /// How long a replaced session still passes replies on.
 const GRACE_PERIOD: Duration = Duration::from_secs(2);
+const REPLY_CHECK: Duration = Duration::from_millis(20);
 
 pub(in crate::engine) struct SessionTable {
     pub socket: Arc<Socket>,
@@ -169,26 +170,48 @@ pub(in crate::engine) fn renew(channels: &mut Channels, core: &mut LoopCore, id:
         extras.into_iter().for_each(|extras| extras.attributes.release_claims());
     }
     core.schedule(if has_room { GRACE_PERIOD } else { Duration::ZERO }, |event_loop| {
-        for session in replaced.into_values() {
-            event_loop.close(session, CloseReason::Finished, CloseMode::Graceful);
-        }
+        close_when_answered(
+            event_loop,
+            replaced.into_values().collect(),
+            CloseReason::Finished,
+            |_| (),
+        );
     });
 }
 
-/// Closes all sessions of listener `id`, including replaced ones.
-pub(in crate::engine) fn close_all(event_loop: &mut EventLoop, id: ChannelId, reason: CloseReason) {
+/// Closes each session once it expects no more replies, and then calls `then`.
+pub(in crate::engine) fn close_when_answered(
+    event_loop: &mut EventLoop,
+    mut sessions: Vec<ChannelId>,
+    reason: CloseReason,
+    then: impl FnOnce(&mut EventLoop) + 'static,
+) {
+    sessions.retain(|&session| {
+        let is_waiting = event_loop.channel(session).is_some_and(Channel::expects_replies);
+        if !is_waiting {
+            event_loop.close(session, reason, CloseMode::Graceful);
+        }
+        is_waiting
+    });
+    if sessions.is_empty() {
+        return then(event_loop);
+    }
+    event_loop.schedule(REPLY_CHECK, move |event_loop| {
+        close_when_answered(event_loop, sessions, reason, then)
+    });
+}
+
+/// All sessions of listener `id`, including replaced ones.
+pub(in crate::engine) fn all(event_loop: &mut EventLoop, id: ChannelId) -> Vec<ChannelId> {
     if table(&mut event_loop.channels, id).is_none() {
-        return;
+        return Vec::new();
     }
     let belongs = |transport: &Transport| matches!(transport, Transport::Session(session) if session.table == id);
-    let sessions: Vec<_> = event_loop
+    event_loop
         .channels()
         .filter(|(_, channel)| belongs(&channel.transport))
         .map(|(id, _)| id)
-        .collect();
-    for session in sessions {
-        event_loop.close(session, reason, CloseMode::Graceful);
-    }
+        .collect()
 }
 
 #[cfg(test)]

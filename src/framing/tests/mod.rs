@@ -30,6 +30,9 @@ fn try_build(mut entry: Value) -> Result<Arc<dyn Codec>, String> {
         "json" => build::<Json>(entry),
         "syslog" => build::<Syslog>(entry),
         "mllp" => build::<Mllp>(entry),
+        "modbus" => build::<Modbus>(entry),
+        "dns" => build::<Dns>(entry),
+        "redis" => build::<Redis>(entry),
         other => panic!("no framer is called {other}"),
     }
 }

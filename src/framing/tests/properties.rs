@@ -5,7 +5,7 @@ use fastrand::Rng;
 use super::*;
 
 /// Each framer with the bytes that mean something to it.
-const FRAMERS: [(&str, &[u8]); 23] = [
+const FRAMERS: [(&str, &[u8]); 24] = [
     ("line", b"aaab\r\n"),
     ("line ending = 'crlf', flush_partial = true", b"aaab\r\n"),
     ("delimiter delimiters = ['aab', 'ba', 'bbbb']", b"abc"),
@@ -17,6 +17,7 @@ const FRAMERS: [(&str, &[u8]); 23] = [
     ("length_field width = 3, byte_order = 'little', adjustment = -1", b"\0\0\0\x01\x09"),
     ("length_field width = 8", b"\0\0\0\0\0\0\0\0\x03\xff"),
     ("length_field offset = 1, width = 1, adjustment = 1", b"\0\x01\x02\x09"),
+    ("dns", b"\0\0\x01\x03"),
     ("varint", b"\0\x01\x09\x80\x81\xff"),
     ("json", b"{}[]\"\\ \na"),
     ("syslog", b"0112 <a\r\n"),

@@ -6,9 +6,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::edit::{Client, FrameEdit, Loss, Outcome, Output, Step};
+use super::report::{fire_dropped, pairs_frames};
 use super::scratch::Scratch;
 use crate::document::Report;
-use crate::engine::{Context, Frames, Inbound, Initializer, Message};
+use crate::engine::{Context, Frames, Inbound, Initializer, Message, Span};
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::kind::Kind;
 use crate::handlers::setup::spec::{Entry, Flow, Spec};
@@ -87,9 +88,24 @@ impl Inbound for Arc<Filter> {
             if kept.len() < frames.len() {
                 ctx.count_dropped(Dropped::Filtered, frames.len() - kept.len());
             }
-            if !kept.is_empty() {
+            if kept.len() < frames.len() && pairs_frames(ctx) {
+                fire_in_place(ctx, frames, kept);
+            } else if !kept.is_empty() {
                 ctx.fire_read(Message::Frames(Frames { spans: kept, ..frames }));
             }
         });
+    }
+}
+
+/// Passes on the frames that are `kept`, and word of each other one, in their order.
+fn fire_in_place(ctx: &mut Context<'_>, frames: Frames<'_>, mut kept: &[Span]) {
+    for span in frames.spans {
+        match kept.first() == Some(span) {
+            true => {
+                ctx.fire_read(Message::Frames(Frames { spans: &kept[..1], ..frames }));
+                kept = &kept[1..];
+            }
+            false => fire_dropped(ctx, &frames.data[span.payload()], Dropped::Filtered),
+        }
     }
 }

@@ -33,10 +33,12 @@ fn read<T: FramerOptions + DeserializeOwned>(
     reader: &mut PipelineReader,
 ) -> Option<Arc<dyn Spec>> {
     let built = reader.options::<T>(node)?.build();
+    // A name and a table with nothing but that name are one framer.
+    let shortest = node.get("type").filter(|_| node.entries().len() == 1).unwrap_or(node);
     match built {
         // An option with an error was replaced by its default, so this is not the intended framing.
         _ if reader.report.is_faulty(node) => None,
-        Ok(codec) => Some(Arc::new(Framer { codec, definition: node.to_toml().into() })),
+        Ok(codec) => Some(Arc::new(Framer { codec, definition: shortest.to_toml().into() })),
         Err(message) => {
             // Each message names the option at fault first, in backticks.
             let option = message.split('`').nth(1).unwrap_or_default();

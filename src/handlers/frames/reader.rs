@@ -4,12 +4,12 @@ use std::mem;
 use std::sync::Arc;
 
 use super::bad_frame::close_after_replies;
-use super::report::{BATCH_LIMIT, log_discarded, pass_on, report};
+use super::report::{BATCH_LIMIT, fire_dropped, log_discarded, pass_on, report};
 use crate::engine::buffer_pool::{self, Reusable};
-use crate::engine::{Context, Event, Inbound, Message};
+use crate::engine::{Context, Event, Inbound, Message, PairsFrames};
 use crate::framing::Codec;
 use crate::framing::{Batch, Decoder, Fault, FaultKind};
-use crate::stats::{CloseReason, Stat};
+use crate::stats::{CloseReason, Dropped, Stat};
 
 pub struct StreamReader {
     codec: Arc<dyn Codec>,
@@ -47,6 +47,10 @@ struct EditDone;
 
 fn must_wait(ctx: &Context<'_>) -> bool {
     ctx.is_edit_pending() || ctx.channel().waits_for_queue()
+}
+
+fn must_skip_oversize(ctx: &Context<'_>) -> bool {
+    ctx.channel().attribute::<PairsFrames>().is_some_and(|it| it.skips_oversize)
 }
 
 impl StreamReader {
@@ -145,7 +149,16 @@ impl ReadState {
                 Some(Err(fault)) => {
                     report(ctx, fault);
                     let reason = match fault.kind {
-                        kind if kind.is_skipped(codec.rules()) => continue,
+                        FaultKind::Oversize
+                            if codec.rules().skip_oversize || must_skip_oversize(ctx) =>
+                        {
+                            fire_dropped(ctx, &[], Dropped::Oversize);
+                            continue;
+                        }
+                        kind if kind.is_skipped(codec.rules()) => {
+                            fire_dropped(ctx, &[], Dropped::Corrupt);
+                            continue;
+                        }
                         FaultKind::Oversize => CloseReason::Oversize,
                         _ => CloseReason::Corrupt,
                     };

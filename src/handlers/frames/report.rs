@@ -1,6 +1,6 @@
 //! Passes frames to the next handler, and counts and logs those that are dropped.
 
-use crate::engine::{Channel, Context, Frames, Message};
+use crate::engine::{Channel, Context, Event, FrameDropped, Frames, Message, PairsFrames};
 use crate::framing::{Fault, FaultKind};
 use crate::stats::Dropped;
 
@@ -54,4 +54,17 @@ pub fn report(ctx: &Context<'_>, Fault { offset, kind: reason }: Fault) {
         }
     };
     ctx.count_dropped(dropped, 1);
+}
+
+/// Whether later handlers must hear of each dropped frame in its place, through [`fire_dropped`].
+#[inline]
+pub fn pairs_frames(ctx: &Context<'_>) -> bool {
+    ctx.channel().attribute::<PairsFrames>().is_some()
+}
+
+#[cold]
+pub fn fire_dropped(ctx: &mut Context<'_>, payload: &[u8], reason: Dropped) {
+    if pairs_frames(ctx) {
+        ctx.fire(Event::User(&FrameDropped { payload: payload.into(), reason }));
+    }
 }

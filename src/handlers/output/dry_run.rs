@@ -84,7 +84,7 @@ impl Inbound for Reporter {
 
     fn event(&mut self, ctx: &mut Context<'_>, event: Event<'_>) {
         if let (Event::Active, Some((upstream, per))) = (event, &self.upstream) {
-            self.dry_run = Some(upstream.dry_run(ctx, *per == Per::Frame));
+            self.dry_run = Some(upstream.dry_run(ctx, *per != Per::Connection));
         }
         handle_event(ctx, event, self.is_last);
     }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::upstream_ref::UpstreamRef;
-use super::{dry_run, frame_forward, relay};
+use super::{dry_run, frame_forward, relay, request_forward};
 use crate::document::{Report, Span};
 use crate::engine::Initializer;
 use crate::handlers::setup::build_context::BuildContext;
@@ -33,7 +33,8 @@ pub struct Forward {
     pub to: Target,
     /// With `connection`, each client gets its own server connection, and receives the replies.
     /// With `frame`, whole frames are balanced over persistent connections, and replies are
-    /// dropped.
+    /// dropped. With `request`, each frame is balanced over shared connections, and its one reply
+    /// comes back.
     #[serde(default)]
     pub per: Per,
 }
@@ -53,6 +54,7 @@ impl Spec for Forward {
             _ if context.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, true),
             Per::Connection => relay::prepare(KIND.name, upstream),
             Per::Frame => frame_forward::prepare(KIND.name, upstream, context.transport),
+            Per::Request => request_forward::prepare_forward(KIND.name, &upstream, context),
         }
     }
 

@@ -38,13 +38,19 @@ pub const KIND: Kind = Kind::with_reader::<Mirror>(
 pub struct Mirror {
     /// Where the copy goes: an address if it holds a `:`, and otherwise the name of an upstream.
     pub to: Target,
-    /// Whether each client's copy has its own connection, or frames share persistent ones.
+    /// Whether each client's copy has its own connection, or frames share persistent ones. It cannot
+    /// be `request`.
     #[serde(default)]
     pub per: Per,
 }
 
 impl Spec for Mirror {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
+        if self.per == Per::Request {
+            let message =
+                "a `mirror` drops its replies, so it has no `per = \"request\"`; use `\"frame\"`";
+            return report.error(entry.span_of("per"), message);
+        }
         delivery::check(&self.to, self.per, flow, entry, report);
         flow.record_reader(entry);
     }
@@ -54,7 +60,7 @@ impl Spec for Mirror {
         match self.per {
             _ if context.is_dry_run => dry_run::sending(KIND.name, upstream, self.per, false),
             Per::Connection => connection_mirror::prepare(KIND.name, upstream),
-            Per::Frame => Arc::new(move |pipeline| {
+            Per::Frame | Per::Request => Arc::new(move |pipeline| {
                 pipeline.add(KIND.name, FrameMirror { upstream: upstream.clone(), producer: None });
             }),
         }

@@ -11,4 +11,5 @@ mod last_replies;
 pub mod mirror;
 pub mod one_way;
 mod relay;
+pub mod request_forward;
 pub mod upstream_ref;

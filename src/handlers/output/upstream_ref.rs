@@ -7,6 +7,7 @@ use crate::framing::Codec;
 use crate::handlers::frames::install::install;
 use crate::handlers::setup::build_context::BuildContext;
 use crate::handlers::setup::target::Target;
+use crate::upstream::requests::Backend;
 use crate::upstream::send::{self, Producer, SenderKey, Source};
 use crate::upstream::{DryRun, Pool, ServerProtocol};
 
@@ -15,6 +16,7 @@ pub fn inherited_protocol(codec: Option<Arc<dyn Codec>>, framer: &Arc<str>) -> S
     ServerProtocol {
         encoder: codec.clone().map(|codec| codec as _),
         framer: framer.clone(),
+        rules: codec.as_ref().map(|codec| codec.payload_rules()).unwrap_or_default(),
         handlers: Arc::new(move |pipeline, is_datagram| {
             codec.iter().for_each(|codec| install(codec, pipeline, is_datagram))
         }),
@@ -45,6 +47,10 @@ impl UpstreamRef {
         source: Source,
     ) -> Producer {
         send::producer(event_loop, &self.pool, &self.inherited, client, source)
+    }
+
+    pub fn backend(&self) -> Arc<Backend> {
+        Backend::new(&self.pool, &self.inherited)
     }
 
     pub fn dry_run(&self, ctx: &Context<'_>, per_frame: bool) -> DryRun {

@@ -47,10 +47,13 @@ const MAX_ALPN: usize = 255;
 /// Per frame, it comes after the framer, or on UDP. The first route that matches wins, unless it has
 /// `continue = true`, and a destination gets a frame once. A frame that matches no route is dropped,
 /// and counted as `no_route`. Replies are dropped.
+///
+/// Per request, it has the keys and rules of per frame, with one destination a route and no `continue`.
+/// The reply comes back. A request that is dropped, or matches no route, fails.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Router {
-    /// Whether a route is chosen once for each connection, or for each frame.
+    /// Whether a route is chosen once for each connection, for each frame, or for each request.
     #[serde(default)]
     pub per: Per,
     /// The routes, in order. A route matches if all of its matchers do, and a list matches if any
@@ -76,11 +79,13 @@ fn read(node: Node, reader: &mut PipelineReader) -> Option<Arc<dyn Spec>> {
     if items.is_empty() {
         reader.report.error(list.span(), "`routes` cannot be empty");
     }
-    if router.as_ref().is_some_and(|router| router.per == Per::Frame) {
+    if let Some(per) =
+        router.as_ref().map(|router| router.per).filter(|&per| per != Per::Connection)
+    {
         if let Some(timeout) = node.get("timeout") {
             reader.report.error(timeout.key_span(), "`timeout` needs `per = \"connection\"`");
         }
-        return frame::read(list, reader);
+        return frame::read(list, per, reader);
     }
     let (mut routes, path) = (Vec::new(), reader.route_path.clone());
     for (&item, position) in items.iter().zip(1..) {

@@ -31,15 +31,15 @@ pub fn prepare_listener(
     })
 }
 
-/// Whether a pipeline sends only per frame, so that its clients have no server connections of their
-/// own and get no replies.
-pub fn is_one_way(entries: &Entries) -> bool {
+/// Whether a pipeline sends only per frame or per request, so that a client loses nothing with its UDP
+/// session.
+pub fn shares_connections(entries: &Entries) -> bool {
     let per = |entry: &Entry| match entry.routes_frames() {
-        true => Some(Per::Frame),
+        true => Some(entry.spec.routes_per()),
         false => entry.spec.target().map(|(_, per)| per),
     };
-    entries.last().and_then(per) == Some(Per::Frame)
-        && entries.iter().filter_map(per).all(|per| per == Per::Frame)
+    entries.last().and_then(per).is_some()
+        && entries.iter().filter_map(per).all(|per| per != Per::Connection)
 }
 
 /// A listener's `accept_pipeline`.
@@ -55,6 +55,7 @@ pub fn prepare_upstream(entries: &Entries, is_datagram: bool) -> ServerProtocol 
     let handlers = in_order(prepare_each(entries, &mut context));
     ServerProtocol {
         encoder: entries.codec().map(|codec| codec as _),
+        rules: entries.codec().map(|codec| codec.payload_rules()).unwrap_or_default(),
         framer: context.framer,
         handlers: Arc::new(move |pipeline, _| handlers(pipeline)),
     }

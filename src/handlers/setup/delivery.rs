@@ -4,6 +4,8 @@ use super::spec::{Destination, Entry, Flow, no_frame_can_pass};
 use super::target::{Per, Target};
 use crate::document::Report;
 use crate::engine::MAX_DATAGRAM;
+use crate::framing::Codec;
+use crate::protocol::{Opaque, Protocol, Redis};
 use crate::upstream::{Balance, Key, Unavailable, UpstreamOptions};
 use crate::values::{nearest, unknown_name};
 
@@ -31,6 +33,9 @@ pub fn check(to: &Target, per: Per, flow: &Flow, entry: &Entry, report: &mut Rep
         check_unframed(to, per, destination, entry, report);
     } else if !flow.has_gaps && !destination.pipeline.is_some_and(|own| own.has_gaps) {
         check_framed(to, per, destination, flow, entry, report);
+        if per == Per::Request {
+            check_requests(to, destination, flow, entry, report);
+        }
     }
 }
 
@@ -45,7 +50,16 @@ fn unknown_upstream(name: &str, flow: &Flow) -> String {
 
 fn conflict_with_per(to: &Target, per: Per, options: &UpstreamOptions) -> Option<String> {
     let (setting, needed) = match per {
-        Per::Frame => (options.send_proxy.map(|_| "`send_proxy`")?, Per::Connection),
+        Per::Frame | Per::Request if options.send_proxy.is_some() => {
+            ("`send_proxy`", Per::Connection)
+        }
+        Per::Frame | Per::Connection if options.key == Key::RedisKey => {
+            ("`key = \"redis_key\"`", Per::Request)
+        }
+        Per::Frame => return None,
+        Per::Request if options.balance == Balance::All => ("`balance = \"all\"`", Per::Frame),
+        Per::Request if options.replicas > 1 => ("`replicas`", Per::Frame),
+        Per::Request => (options.max_datagram.map(|_| "`max_datagram`")?, Per::Frame),
         Per::Connection if options.balance == Balance::All => ("`balance = \"all\"`", Per::Frame),
         Per::Connection if options.ring.is_graphite() => ("a Graphite `ring`", Per::Frame),
         Per::Connection if options.replicas > 1 => ("`replicas`", Per::Frame),
@@ -59,8 +73,8 @@ fn conflict_with_per(to: &Target, per: Per, options: &UpstreamOptions) -> Option
 }
 
 fn check_unframed(to: &Target, per: Per, into: Destination, entry: &Entry, report: &mut Report) {
-    let (option, what) = if per == Per::Frame {
-        ("per", "`per = \"frame\"`".to_owned())
+    let (option, what) = if per != Per::Connection {
+        ("per", format!("`per = \"{per}\"`"))
     } else if into.options.is_datagram() {
         ("to", format!("`{to}` is UDP, and"))
     } else if into.pipeline.is_some_and(|own| own.codec().is_some()) {
@@ -121,11 +135,45 @@ fn check_framed(
     }
 
     let converts_replies = into.pipeline.is_some() || into.options.is_datagram();
-    let has_replies = entry.is_last && per == Per::Connection && !flow.is_datagram;
+    let has_replies = entry.is_last && per != Per::Frame && !flow.is_datagram;
     if has_replies
         && converts_replies
         && let Some(reason) = flow.codec.as_ref().and_then(|own| own.cannot_write())
     {
         report.warn(span, format!("replies from `{to}` cannot reach the client: {reason}"));
     }
+}
+
+fn check_requests(to: &Target, into: Destination, flow: &Flow, entry: &Entry, report: &mut Report) {
+    let protocol = |codec: Option<&dyn Codec>| {
+        codec.map_or(&Opaque as &dyn Protocol, |it| it.payload_rules().protocol)
+    };
+    let (client, own) = (
+        protocol(flow.codec.as_deref()),
+        protocol(into.pipeline.and_then(|it| it.codec()).as_deref()),
+    );
+    let names = [client.name(), own.name()];
+    let is_redis = client.name() == Redis::NAME;
+    let has_id = into.options.requests.id.is_some()
+        || [client, own].iter().any(|it| it.traits().id.is_some());
+    let message = if names[0] != names[1] && !names.contains(&Opaque::NAME) {
+        format!(
+            "upstream `{to}` has the `{}` framer, and these requests are `{}`",
+            names[1], names[0]
+        )
+    } else if !is_redis && (own.name() == Redis::NAME || into.options.key == Key::RedisKey) {
+        format!(
+            "upstream `{to}` takes Redis commands, which need the `redis` framer earlier in this pipeline"
+        )
+    } else if is_redis && (flow.is_datagram || into.options.is_datagram()) {
+        "`redis` requests work on streams only, and this is UDP".into()
+    } else if into.options.is_datagram() && !has_id {
+        format!(
+            "`{to}` is UDP, where replies can be lost or overtake each other, so requests need an id; set \
+             `requests.id` in an upstream, or use the `dns` or `modbus` framer"
+        )
+    } else {
+        return;
+    };
+    report.error(entry.span_of("to"), message);
 }

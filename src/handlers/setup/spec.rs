@@ -42,6 +42,11 @@ pub trait Spec: Debug + Send + Sync {
         Vec::new()
     }
 
+    /// How often it chooses a route, if it has any.
+    fn routes_per(&self) -> Per {
+        Per::Connection
+    }
+
     /// The names of its routes, if it routes single frames.
     fn route_names(&self) -> &[String] {
         &[]
@@ -75,7 +80,7 @@ impl Entry {
     }
 
     pub fn routes_frames(&self) -> bool {
-        !self.spec.route_names().is_empty()
+        self.spec.routes_per() != Per::Connection
     }
 
     /// The handler with its options as written, on one line.

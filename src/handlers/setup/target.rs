@@ -43,5 +43,7 @@ choice! {
         Connection = "connection",
         /// Whole frames are balanced over persistent connections, and replies are dropped.
         Frame = "frame",
+        /// Each frame is a request. It is balanced over shared connections, and its reply comes back.
+        Request = "request",
     }
 }

@@ -96,6 +96,8 @@ pub struct Dial {
     /// `None` for a connection that is the daemon's own.
     pub client: Option<Client>,
     pub handle: ConnectHandle,
+    /// Whether to reach a UDP server over TCP, on the same port.
+    pub is_stream_to_udp: bool,
 }
 
 type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
@@ -142,6 +144,7 @@ impl Dial {
     fn remote(&self, first: usize, position: usize) -> Option<io::Result<Remote>> {
         let transport = match self.address() {
             Address::Tcp(_) => Remote::Tcp,
+            Address::Udp(_) if self.is_stream_to_udp => Remote::Tcp,
             Address::Udp(_) => Remote::Udp,
             _ if position > 0 => return None,
             Address::Unix(address) => {

@@ -100,10 +100,18 @@ impl Search {
         };
         let server_list = snapshot.server_list.clone();
         let (pool, handle, client) = (self.pool.clone(), self.handle.clone(), Some(self.client));
-        Dial { pool, server_list: server_list.clone(), member, bootstrap: None, client, handle }
-            .start(event_loop, move |event_loop, outcome| {
-                self.dialled(event_loop, server_list, member, outcome)
-            });
+        Dial {
+            pool,
+            server_list: server_list.clone(),
+            member,
+            bootstrap: None,
+            client,
+            handle,
+            is_stream_to_udp: false,
+        }
+        .start(event_loop, move |event_loop, outcome| {
+            self.dialled(event_loop, server_list, member, outcome)
+        });
     }
 
     fn dialled(

@@ -12,7 +12,7 @@ use super::sender::Sender;
 use crate::engine::{Channel, ChannelId, CloseMode, EventLoop};
 use crate::stats::{CloseReason, Dropped};
 use crate::upstream::hashing::client_slot;
-use crate::upstream::pool::{Pool, Watcher};
+use crate::upstream::pool::{Pool, Watchers};
 use crate::upstream::server_list::ServerProtocol;
 
 /// The first producer on a loop opens the links.
@@ -54,7 +54,7 @@ fn new_sender(
     pool: &Arc<Pool>,
     inherited: &ServerProtocol,
 ) -> Rc<SharedSender> {
-    event_loop.local::<Watcher>().0.set(Some(pool_changed));
+    event_loop.local::<Watchers>().senders.set(Some(pool_changed));
     let handle = event_loop.handle().clone();
     let request_poll = move |key| {
         handle.execute(move |event_loop| registry::with_sender(event_loop, key, Sender::wake))

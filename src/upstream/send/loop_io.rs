@@ -72,6 +72,7 @@ impl Io for EventLoop {
             member,
             bootstrap: Some(request.server_list.members[member].bootstrap.to_shared()),
             client: None,
+            is_stream_to_udp: false,
             handle: handle.clone(),
         };
         dial.start(self, move |event_loop, outcome| match outcome {

@@ -126,7 +126,14 @@ pub struct DatagramServer(Arc<UdpSocket>);
 
 impl DatagramServer {
     pub fn start(serve: impl Fn(&UdpSocket, &[u8], SocketAddr) + Send + 'static) -> Self {
-        let socket = Arc::new(UdpSocket::bind("127.0.0.1:0").unwrap());
+        Self::on(UdpSocket::bind("127.0.0.1:0").unwrap(), serve)
+    }
+
+    pub fn on(
+        socket: UdpSocket,
+        serve: impl Fn(&UdpSocket, &[u8], SocketAddr) + Send + 'static,
+    ) -> Self {
+        let socket = Arc::new(socket);
         let shared = socket.clone();
         thread::spawn(move || {
             let mut buffer = vec![0; 64 * KIB];

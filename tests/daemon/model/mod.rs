@@ -11,6 +11,7 @@ mod end;
 mod payload;
 mod per_connection;
 mod per_frame;
+mod per_request;
 mod route;
 mod routed;
 mod sessions;
@@ -21,6 +22,7 @@ use std::{env, thread};
 use fastrand::Rng;
 use nix::sys::signal::Signal::SIGTERM;
 
+pub use self::collector::DatagramServer;
 use self::control::SharedControl;
 use crate::support::*;
 
@@ -115,6 +117,7 @@ fn random_traffic_and_faults_alter_nothing_and_leak_nothing() {
     let sockets = tempfile::tempdir().unwrap();
     let scenarios: Vec<_> = per_connection::scenarios()
         .chain(per_frame::scenarios(sockets.path()))
+        .chain(per_request::scenarios())
         .chain(routed::scenarios())
         .chain(sessions::scenarios())
         .collect();

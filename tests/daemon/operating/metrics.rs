@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::{self, File};
 use std::process::Command;
 
-use pipewright::stats::{CloseReason, Counter, Dropped, Refusal};
+use pipewright::stats::{CloseReason, Counter, Dropped, Failure, Refusal};
 
 use super::tools::*;
 use crate::support::*;
@@ -24,6 +24,12 @@ fn start(server: &Server) -> Daemon {
         listener("bulk", "127.0.0.1:0", &forward("bulk")),
         listener("lines", "127.0.0.1:0", per_frame),
         listener("udp", "udp://127.0.0.1:0", "'echo'"),
+        listener(
+            "asks",
+            "127.0.0.1:0",
+            "'line', { type = 'forward', to = 'asks', per = 'request' }",
+        ),
+        upstream("asks"),
         upstream("bulk"),
         upstream("lines"),
         METRICS.into(),
@@ -102,6 +108,12 @@ fn the_manual_lists_every_metric_and_reason() {
         [metrics, labels::<CloseReason>(), labels::<Refusal>(), labels::<Dropped>()].concat()
     {
         assert!(MANUAL.contains(&format!("`{name}`")), "docs/operations.md lacks `{name}`");
+    }
+    for name in labels::<Failure>() {
+        assert!(
+            include_str!("../../../docs/requests.md").contains(&format!("| `{name}` |")),
+            "{name}"
+        );
     }
 }
 

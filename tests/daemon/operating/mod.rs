@@ -10,6 +10,6 @@ mod pid_one;
 mod reload;
 mod reload_links;
 mod reload_state;
-mod tap;
+pub mod tap;
 pub mod tools;
 mod watch;

@@ -10,14 +10,14 @@ use serde_json::Value;
 use super::tools::*;
 use crate::support::*;
 
-pub(super) struct Tap {
+pub struct Tap {
     child: Child,
     /// A socket, as a pipe has no timeout.
     out: BufReader<UnixStream>,
 }
 
 impl Tap {
-    pub(super) fn start(daemon: &Daemon, words: &[&str]) -> Self {
+    pub fn start(daemon: &Daemon, words: &[&str]) -> Self {
         let (ours, theirs) = UnixStream::pair().unwrap();
         ours.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut tap = command(daemon, &[&["tap"], words].concat());
@@ -38,7 +38,7 @@ impl Tap {
 
     /// Each is a direction and a payload, as in `in hello`.
     #[track_caller]
-    fn expect(&mut self, frames: &[&str]) {
+    pub fn expect(&mut self, frames: &[&str]) {
         for expected in frames {
             let event = self.event();
             let [direction, payload] = ["direction", "payload"].map(|key| event[key].as_str());

@@ -6,12 +6,17 @@
 use std::fmt;
 
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text,
+};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::ConstGauge;
 use prometheus_client::registry::Registry;
 
-use crate::daemon::admin::report::{Reasons, ServerState, Status};
+use crate::daemon::admin::report::{
+    Reasons, ServerRequests, ServerState, ServerStatus, Status, UpstreamStatus,
+};
 
 pub(super) fn render(status: Status) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("pipewright");
@@ -32,7 +37,8 @@ impl Collector for Snapshot {
         routes(&mut encoder, &self.0)?;
         upstreams(&mut encoder, &self.0)?;
         spools(&mut encoder, &self.0)?;
-        servers(&mut encoder, &self.0)
+        servers(&mut encoder, &self.0)?;
+        requests(&mut encoder, &self.0)
     }
 }
 
@@ -113,9 +119,7 @@ fn spools(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 
 #[rustfmt::skip]
 fn servers(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
-    let subjects = status.upstreams.iter().flat_map(|u| {
-        u.servers.iter().map(|s| (vec![("upstream", &*u.name), ("server", &*s.name), ("address", &*s.address)], s))
-    });
+    let subjects = status.upstreams.iter().flat_map(|u| u.servers.iter().map(move |s| (server_labels(u, s), s)));
     let mut all = LabelledItems { encoder, subjects: subjects.collect() };
     all.gauge("server_up", "0 while the server is ejected, else 1.", |s| (s.state == ServerState::Up).into())?;
     all.gauge("server_backup", "1 for a backup server.", |s| s.backup.into())?;
@@ -128,6 +132,54 @@ fn servers(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.counter("server_frames_written", "Frames written to the server.", |s| s.frames_written)?;
     all.gauge("server_frames_queued", "Frames waiting for the server.", |s| s.frames_queued)?;
     all.gauge("server_queued_bytes", "Bytes waiting for the server.", |s| s.bytes_queued)
+}
+
+#[rustfmt::skip]
+fn requests(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    let subjects = status.upstreams.iter().filter_map(|u| Some((vec![("upstream", &*u.name)], u.requests.as_ref()?)));
+    let mut all = LabelledItems { encoder, subjects: subjects.collect() };
+    all.counter("upstream_requests", "Requests handed to the upstream.", |r| r.total)?;
+    all.reasons("upstream_requests_failed", "Requests that got no reply from a server.", |r| &r.failed)?;
+    let subjects = status.upstreams.iter().flat_map(|u| {
+        u.servers.iter().filter_map(|s| Some((server_labels(u, s), s.requests.as_ref()?)))
+    });
+    let mut all = LabelledItems { encoder, subjects: subjects.collect() };
+    all.gauge("server_requests_in_flight", "Requests written to the server and not answered yet.", |r| r.in_flight)?;
+    all.gauge("server_requests_waiting", "Requests waiting to be written to the server.", |r| r.waiting)?;
+    all.counter("server_request_timeouts", "Requests that the server did not answer in time.", |r| r.timeouts)?;
+    all.counter("server_request_retries", "Requests written to the server and then tried again.", |r| r.retries)?;
+    all.counter("server_stray_replies", "Replies that came late, twice or unasked.", |r| r.stray_replies)?;
+    all.each("server_request_duration_seconds", "Time from writing a request to its reply.", Latencies::of)
+}
+
+fn server_labels<'a>(upstream: &'a UpstreamStatus, server: &'a ServerStatus) -> Labels<'a> {
+    vec![("upstream", &upstream.name), ("server", &server.name), ("address", &server.address)]
+}
+
+struct Latencies {
+    sum: f64,
+    count: u64,
+    buckets: Vec<(f64, u64)>,
+}
+
+impl Latencies {
+    fn of(requests: &ServerRequests) -> Self {
+        // The encoder adds the bucket that has no bound.
+        let buckets =
+            requests.latency_buckets.iter().filter_map(|it| Some((it.up_to_seconds?, it.replies)));
+        let count = requests.latency_buckets.iter().map(|it| it.replies).sum();
+        Self { sum: requests.latency_seconds_sum, count, buckets: buckets.collect() }
+    }
+}
+
+impl EncodeMetric for Latencies {
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        encoder.encode_histogram::<NoLabelSet>(self.sum, self.count, &self.buckets, None)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
 }
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{ClientText, EditChain, EditScratch, Edited, EditedBatch, FrameEdit};
 use crate::engine::{Context, Frames, Inbound, Initializer, Message};
-use crate::handlers::frames::report::fire_unless_closing;
+use crate::handlers::frames::report::{fire_dropped, fire_unless_closing, pairs_frames};
 use crate::handlers::setup::build_context::BuildContext;
 
 /// The attribute of a client whose frames are rewritten. One that cannot be encoded is then dropped
@@ -57,6 +57,12 @@ impl Inbound for Editor {
                 Edited::Unchanged if !is_intact => batch.push_unchanged(frames, span, sink),
                 Edited::Changed(payload) => batch.push_changed(payload, self.chain.codec(), sink),
                 Edited::Unchanged | Edited::Dropped(_) => {}
+            }
+            if let Edited::Dropped(reason) = edited
+                && pairs_frames(ctx)
+            {
+                std::mem::take(&mut batch).finish(&mut |frames| fire_unless_closing(ctx, frames));
+                fire_dropped(ctx, payload, reason);
             }
         }
         match is_intact {

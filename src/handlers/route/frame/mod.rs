@@ -1,4 +1,4 @@
-//! `route` with `per = "frame"`.
+//! `route` with `per = "frame"` or `per = "request"`.
 
 mod counts;
 mod dispatch;
@@ -6,6 +6,7 @@ mod dry_run;
 mod handler;
 mod literals;
 mod patterns;
+mod requests;
 mod rules;
 mod spec;
 #[cfg(test)]

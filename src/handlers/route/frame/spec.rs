@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::dispatch::Table;
 use super::rules::Rules;
-use super::{dry_run, handler, unreachable};
+use super::{dry_run, handler, requests, unreachable};
 use crate::document::{Node, Report};
 use crate::engine::Initializer;
 use crate::handlers::output::{discard, forward};
@@ -22,12 +22,13 @@ const MAX_ROUTES: usize = 10_000;
 /// Each route's `pipeline` goes on with a `forward` for each destination, or with a `discard`. These
 /// never run, but they let all that follows a config's traffic follow a route like any pipeline.
 struct FrameRouter {
+    per: Per,
     routes: Vec<Route>,
     names: Vec<String>,
     rules: Arc<Rules>,
 }
 
-pub fn read(list: Node, reader: &mut PipelineReader) -> Option<Arc<dyn Spec>> {
+pub fn read(list: Node, per: Per, reader: &mut PipelineReader) -> Option<Arc<dyn Spec>> {
     let items = list.items();
     if let Some(extra) = items.get(MAX_ROUTES) {
         let message =
@@ -38,7 +39,7 @@ pub fn read(list: Node, reader: &mut PipelineReader) -> Option<Arc<dyn Spec>> {
     let (mut routes, mut names, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
     let errors = reader.report.errors().len();
     for (&item, position) in items.iter().zip(1..) {
-        let Some(route) = read_route(item, reader) else { continue };
+        let Some(route) = read_route(item, per, reader) else { continue };
         let name = route.name.clone().unwrap_or_else(|| format!("{}{position}", reader.route_path));
         if !seen.insert(name.clone()) {
             reader.report.error(item.span_of("name"), format!("another route is `{name}` too"));
@@ -56,10 +57,10 @@ pub fn read(list: Node, reader: &mut PipelineReader) -> Option<Arc<dyn Spec>> {
     let too_large = |error| format!("the routes' patterns are too large together: {error}");
     let rules =
         Rules::new(&routes).map_err(|error| report.error(list.key_span(), too_large(error)));
-    Some(Arc::new(FrameRouter { rules: Arc::new(rules.ok()?), routes, names }))
+    Some(Arc::new(FrameRouter { per, rules: Arc::new(rules.ok()?), routes, names }))
 }
 
-fn read_route(node: Node, reader: &mut PipelineReader) -> Option<Route> {
+fn read_route(node: Node, per: Per, reader: &mut PipelineReader) -> Option<Route> {
     let mut route = Route::read(node, &CONNECTION_KEYS, Per::Connection, reader.report)?;
     if let Some(pipeline) = node.get("pipeline") {
         route.pipeline = reader.pipeline(pipeline, Place::FrameRoute);
@@ -81,8 +82,14 @@ fn read_route(node: Node, reader: &mut PipelineReader) -> Option<Route> {
     {
         report.error(node.span(), "a route has either `to` or `drop = true`");
     }
+    if per == Per::Request && route.continues {
+        report.error(node.span_of("continue"), "a request has one reply, so it takes one route");
+    } else if per == Per::Request && route.to.len() > 1 {
+        report
+            .error(node.span_of("to"), "a request has one reply, so its route has one destination");
+    }
     let targets = route.to.iter().zip(report.items_read(node.get("to")));
-    let forwards = targets.map(|(to, item)| forward::entry(to.clone(), Per::Frame, item.span()));
+    let forwards = targets.map(|(to, item)| forward::entry(to.clone(), per, item.span()));
     route.pipeline.entries.extend(forwards);
     Some(route)
 }
@@ -90,8 +97,10 @@ fn read_route(node: Node, reader: &mut PipelineReader) -> Option<Route> {
 impl Spec for FrameRouter {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
         if flow.is_unframed() {
-            let message =
-                "`per = \"frame\"` needs frames; put a framer such as `line` before `route`";
+            let message = format!(
+                "`per = \"{}\"` needs frames; put a framer such as `line` before `route`",
+                self.per
+            );
             report.error(entry.span_of("per"), message);
             flow.has_gaps = true;
         }
@@ -101,6 +110,7 @@ impl Spec for FrameRouter {
         let table = Arc::new(Table::new(self.rules.clone(), &self.routes, &self.names, context));
         match context.is_dry_run {
             true => dry_run::prepare(table),
+            false if self.per == Per::Request => requests::prepare(table, context),
             false => handler::prepare(table, context),
         }
     }
@@ -112,6 +122,10 @@ impl Spec for FrameRouter {
         };
         let labels = self.routes.iter().zip(&self.names).map(describe);
         labels.zip(self.routes.iter().map(|route| &route.pipeline)).collect()
+    }
+
+    fn routes_per(&self) -> Per {
+        self.per
     }
 
     fn route_names(&self) -> &[String] {

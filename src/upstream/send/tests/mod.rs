@@ -37,6 +37,7 @@ fn protocol(framing: &str) -> ServerProtocol {
         encoder: Some(framer(framing)),
         framer: framing.into(),
         handlers: Arc::new(|_, _| {}),
+        rules: framer(framing).payload_rules(),
     }
 }
 

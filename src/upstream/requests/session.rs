@@ -1,0 +1,494 @@
+//! One client's requests, from when they are read until their replies are written.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::backend::Backend;
+use super::io::ClientIo;
+use super::message::{Body, Command, Notice, Request, Ticket};
+use super::outcomes::{report_abandoned, report_failure};
+use super::peers::Peers;
+use super::reply_order::{Answer, ReplyOrder};
+use super::window::Window;
+use crate::engine::ChannelId;
+use crate::protocol::{Action, ClientState, Outgoing, Place, Protocol, Step, Target};
+use crate::stats::{CloseReason, Failure, Stat};
+use crate::upstream::hashing::{Slot, client_slot};
+
+/// A client is read a little past its window, so that its end is noticed while a request blocks.
+const MOST_HELD: usize = 64 << 10;
+
+/// What a client has sent.
+pub enum Input {
+    Request(Arc<Backend>, Body),
+    /// A request that goes to no server. It still has its place among the replies.
+    Dropped(Option<Arc<Backend>>, Body, Failure),
+}
+
+impl Input {
+    fn size(&self) -> usize {
+        let (Self::Request(_, body) | Self::Dropped(_, body, _)) = self;
+        body.size()
+    }
+}
+
+/// A request that the client's later ones wait for.
+struct Awaited {
+    number: u64,
+    /// If it blocks: the latest that a shutdown lets it do so is this long after it began.
+    grace: Option<std::time::Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Open,
+    /// Its input has ended. It is closed once all that it sent is answered.
+    Ending(CloseReason),
+    /// Nothing more of what it sent is taken.
+    Closing(CloseReason),
+    Closed(CloseReason),
+}
+
+pub struct Session {
+    protocol: &'static dyn Protocol,
+    state: Option<Box<dyn ClientState>>,
+    /// The hash slot of its address.
+    slot: Slot,
+    is_datagram: bool,
+    peers: Peers,
+    window: Window,
+    /// `None` if it takes its replies as they come.
+    order: Option<ReplyOrder>,
+    awaited: Option<Awaited>,
+    /// What it has sent past its window, and the memory that this takes.
+    held: VecDeque<Input>,
+    held_size: usize,
+    phase: Phase,
+    /// When the daemon began to stop.
+    stopped: Option<Instant>,
+}
+
+impl Session {
+    /// `protocol` is that of the listener's framer.
+    pub fn new(
+        client: ChannelId,
+        ip: Option<std::net::IpAddr>,
+        protocol: &'static dyn Protocol,
+        is_datagram: bool,
+    ) -> Self {
+        let (state, is_any_order) =
+            (protocol.client_state(), is_datagram || protocol.traits().answers_in_any_order);
+        Self {
+            protocol,
+            order: (state.is_some() || !is_any_order).then(ReplyOrder::default),
+            state,
+            slot: client_slot(ip),
+            is_datagram,
+            peers: Peers::new(client),
+            window: Window::new(is_datagram),
+            awaited: None,
+            held: VecDeque::new(),
+            held_size: 0,
+            phase: Phase::Open,
+            stopped: None,
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.window.is_empty() && self.held.is_empty()
+    }
+
+    /// The memory that its requests and held replies take.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.window.bytes() + self.held_size + self.order.as_ref().map_or(0, ReplyOrder::size)
+    }
+
+    #[inline]
+    pub fn wants_pause(&self) -> bool {
+        self.held_size > MOST_HELD
+    }
+
+    /// Why the client is to be closed now.
+    #[inline]
+    pub fn close_reason(&self) -> Option<CloseReason> {
+        match self.phase {
+            Phase::Closed(reason) => Some(reason),
+            Phase::Ending(reason) | Phase::Closing(reason) if self.is_idle() => Some(reason),
+            _ => None,
+        }
+    }
+
+    /// When [`Self::advance`] next has something to do by itself.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        let grace = self.awaited.as_ref().and_then(|awaited| awaited.grace);
+        let widens_at =
+            self.window.widens_at().filter(|_| !self.held.is_empty() && self.awaited.is_none());
+        self.stopped.zip(grace).map(|(stopped, grace)| stopped + grace).or(widens_at)
+    }
+
+    /// Call [`Self::advance`] after a batch of these.
+    #[inline]
+    pub fn request(&mut self, io: &mut impl ClientIo, backend: &Arc<Backend>, body: Body) {
+        let refused = match self.held.is_empty() && self.can_take(io) {
+            true => self.admit(io, backend, body),
+            false => Some(body),
+        };
+        if let Some(body) = refused {
+            self.hold(io, Input::Request(backend.clone(), body));
+        }
+    }
+
+    /// `backend` is where the client's requests go, if they all go to one.
+    pub fn dropped(
+        &mut self,
+        io: &mut impl ClientIo,
+        backend: Option<&Arc<Backend>>,
+        body: Body,
+        failure: Failure,
+    ) {
+        self.hold(io, Input::Dropped(backend.cloned(), body, failure));
+    }
+
+    fn hold(&mut self, io: &mut impl ClientIo, input: Input) {
+        match (input, self.phase) {
+            (input, Phase::Closing(_) | Phase::Closed(_)) => abandon([input]),
+            (Input::Request(backend, body), _) if self.is_datagram => {
+                self.fail(io, &backend, &body, Failure::Busy)
+            }
+            (Input::Dropped(backend, body, failure), _) if self.is_datagram => {
+                self.answer_dropped(io, backend.as_ref(), &body, failure);
+            }
+            (input, _) => {
+                self.held_size += input.size();
+                self.held.push_back(input);
+            }
+        }
+    }
+
+    #[inline]
+    fn can_take(&mut self, io: &impl ClientIo) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Ending(_))
+            && self.awaited.is_none()
+            && io.is_writable()
+            && self.window.has_room(io.now())
+    }
+
+    /// Takes what was held and now has room, and hands over all that has been taken.
+    #[inline]
+    pub fn advance(&mut self, io: &mut impl ClientIo) {
+        while !self.held.is_empty()
+            && self.can_take(io)
+            && let Some(input) = self.held.pop_front()
+        {
+            self.held_size -= input.size();
+            match input {
+                Input::Dropped(backend, body, failure) => {
+                    self.answer_dropped(io, backend.as_ref(), &body, failure)
+                }
+                Input::Request(backend, body) => {
+                    let Some(body) = self.admit(io, &backend, body) else { continue };
+                    self.held_size += body.size();
+                    self.held.push_front(Input::Request(backend, body));
+                    break;
+                }
+            }
+        }
+        if self.held.is_empty() && self.held.capacity() > 0 {
+            self.held = VecDeque::new();
+        }
+        self.peers.flush(io);
+        if self.phase != Phase::Open {
+            self.end_blocking(io);
+        }
+    }
+
+    /// A server takes the end of its input to mean that the client has gone, and stops blocking. Otherwise
+    /// it could hand a list's element to a client that is no longer there.
+    fn end_blocking(&mut self, io: &mut impl ClientIo) {
+        let is_over =
+            |grace: &mut _| self.stopped.is_none_or(|stopped| stopped + *grace <= io.now());
+        if self.awaited.as_mut().and_then(|awaited| awaited.grace.take_if(is_over)).is_some() {
+            self.peers.tell_own(io, || Command::EndOutput);
+        }
+    }
+
+    /// Returns the request if it must wait until the client is idle.
+    #[inline]
+    fn admit(
+        &mut self,
+        io: &mut impl ClientIo,
+        backend: &Arc<Backend>,
+        body: Body,
+    ) -> Option<Body> {
+        let (index, is_idle) = (self.peers.find_or_add(io, backend), self.window.is_empty());
+        let peer = self.peers.get(index);
+        if peer.must_change_lane() && !is_idle && self.order.is_some() {
+            return Some(body);
+        }
+        let Some(state) = &mut self.state else {
+            let has_id =
+                peer.settings.id.as_ref().is_none_or(|id| id.range.end <= body.payload().len());
+            match peer
+                .settings
+                .protocol
+                .check(body.payload())
+                .and(has_id.then_some(()).ok_or(Failure::Malformed))
+            {
+                Ok(()) => self.send(io, index, Outgoing::to(Target::Any), Some(body), false),
+                Err(failure) => self.fail(io, backend, &body, failure),
+            }
+            return None;
+        };
+        let Step { preface, action, is_muted } = state.plan(body.payload(), is_idle, peer);
+        self.peers.set_sharing(io, state.sharing());
+        preface.into_iter().for_each(|preface| self.send(io, index, preface, None, true));
+        let unless_muted =
+            |reply| if is_muted { Answer::Nothing } else { Answer::Reply(Body::bare(reply)) };
+        match action {
+            Action::Wait => return Some(body),
+            Action::Ignore => {}
+            Action::Send(outgoing) => self.send(io, index, outgoing, Some(body), is_muted),
+            Action::Answer(reply) => self.answer(io, unless_muted(reply)),
+            Action::Finish(reply) => {
+                self.answer(io, unless_muted(reply));
+                self.take_no_more(CloseReason::Finished);
+            }
+            Action::Reject(reply) => {
+                let peer = self.peers.get(index);
+                backend.pool.counters.add(Stat::Requests, 1);
+                report_failure(&backend.pool, &peer.settings, None, &body, Failure::Malformed);
+                self.answer(io, Answer::Reply(Body::bare(reply)));
+                self.take_no_more(CloseReason::Corrupt);
+            }
+            Action::Split(parts, merge) => {
+                let number =
+                    self.order.get_or_insert_default().expect_parts(parts.len(), merge, is_muted);
+                self.window.add(1, 0);
+                for (part, outgoing) in (0..).zip(parts) {
+                    let whole = outgoing.payload.is_none().then(|| body.clone());
+                    self.submit(io, index, outgoing, whole, (number, part));
+                }
+            }
+        }
+        None
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        io: &mut impl ClientIo,
+        index: usize,
+        outgoing: Outgoing,
+        body: Option<Body>,
+        is_muted: bool,
+    ) {
+        let number = self.order.as_mut().map_or(0, |order| order.expect(is_muted));
+        self.window.add(1, 0);
+        if outgoing.is_awaited {
+            let grace = outgoing.is_blocking.then(|| self.peers.get(index).settings.timeout);
+            self.awaited = Some(Awaited { number, grace });
+        }
+        self.submit(io, index, outgoing, body, (number, 0));
+    }
+
+    /// `body` is the client's own request.
+    #[inline]
+    fn submit(
+        &mut self,
+        io: &mut impl ClientIo,
+        index: usize,
+        outgoing: Outgoing,
+        body: Option<Body>,
+        (number, part): (u64, u32),
+    ) {
+        let Outgoing { payload, target, continuity, is_blocking, .. } = outgoing;
+        let body = payload.map(Body::bare).or(body).unwrap_or_else(|| Body::bare(Vec::new()));
+        // A transaction's last request goes where its first went, wherever its own route leads.
+        let index = match target {
+            Target::Place(Place { upstream, .. }) => self.peers.position(upstream).unwrap_or(index),
+            _ => index,
+        };
+        self.window.add(0, body.size());
+        let request = Request {
+            caller: self.peers.caller(),
+            ticket: Ticket { number, part, size: body.size() as u32 },
+            aim: self.peers.get(index).aim(&target, body.payload(), self.slot),
+            body,
+            setup: self.state.as_ref().and_then(|state| state.setup().cloned()),
+            continuity,
+            is_blocking,
+            is_from_datagram: self.is_datagram,
+            waits_since: io.now(),
+            history: None,
+        };
+        self.peers.submit(io, index, request);
+    }
+
+    #[cold]
+    fn fail(
+        &mut self,
+        io: &mut impl ClientIo,
+        backend: &Arc<Backend>,
+        request: &Body,
+        failure: Failure,
+    ) {
+        backend.pool.counters.add(Stat::Requests, 1);
+        let reply = report_failure(&backend.pool, &backend.settings(), None, request, failure);
+        self.answer(io, self.failure_answer(reply));
+    }
+
+    fn answer_dropped(
+        &mut self,
+        io: &mut impl ClientIo,
+        backend: Option<&Arc<Backend>>,
+        request: &Body,
+        failure: Failure,
+    ) {
+        self.state.iter_mut().for_each(|state| state.note_dropped());
+        let reply = match backend {
+            Some(backend) => backend.settings().failure_reply(request.payload(), failure),
+            None => self.protocol.failure_reply(request.payload(), failure).map(Body::bare),
+        };
+        self.answer(io, self.failure_answer(reply));
+    }
+
+    fn failure_answer(&self, reply: Option<Body>) -> Answer {
+        match reply {
+            Some(reply) => Answer::Reply(reply),
+            None if self.is_datagram => Answer::Nothing,
+            None => Answer::Close(CloseReason::RequestFailed),
+        }
+    }
+
+    /// For a request that no server gets.
+    fn answer(&mut self, io: &mut impl ClientIo, answer: Answer) {
+        let number = self.order.as_mut().map_or(0, |order| order.expect(false));
+        self.window.add(1, 0);
+        self.complete(io, Ticket { number, part: 0, size: 0 }, answer);
+    }
+
+    /// Call [`Self::advance`] after a batch of these.
+    #[inline]
+    pub fn notice(&mut self, io: &mut impl ClientIo, notice: Notice) {
+        let (ticket, answer, is_reply) = match notice {
+            Notice::Reply(ticket, reply) => (ticket, Answer::Reply(reply), true),
+            Notice::Failed(ticket, reply) => (ticket, self.failure_answer(reply), false),
+            Notice::Push(push) => {
+                let push = self.order.get_or_insert_default().hold_push(push);
+                return push.into_iter().for_each(|push| self.write(io, Answer::Reply(push)));
+            }
+            Notice::Disconnected => {
+                if self.state.as_ref().is_some_and(|state| state.is_listening()) {
+                    self.take_no_more(CloseReason::ServerClosed);
+                }
+                return;
+            }
+        };
+        let reply =
+            if let (Answer::Reply(reply), true) = (&answer, is_reply) { Some(reply) } else { None };
+        if !self.is_datagram {
+            reply.into_iter().for_each(|reply| self.window.note_reply(reply.size()));
+        }
+        if self.awaited.take_if(|awaited| awaited.number == ticket.number).is_some() {
+            self.state.iter_mut().for_each(|state| state.note_reply(reply.map(Body::payload)));
+        }
+        self.complete(io, ticket, answer);
+    }
+
+    #[inline]
+    fn complete(&mut self, io: &mut impl ClientIo, ticket: Ticket, answer: Answer) {
+        self.window.remove(0, ticket.size as usize);
+        if let Answer::Close(reason) = answer {
+            self.take_no_more(reason);
+        }
+        let Some(order) = &mut self.order else {
+            self.window.remove(1, 0);
+            // The others' replies have no order to keep, so they all come before the close.
+            return if let Answer::Reply(_) = answer {
+                self.write(io, answer)
+            };
+        };
+        order.complete(ticket, answer);
+        while let Some((answer, pushes)) = self.order.as_mut().and_then(ReplyOrder::pop) {
+            self.window.remove(1, 0);
+            self.write(io, answer);
+            pushes.into_iter().for_each(|push| self.write(io, Answer::Reply(push)));
+        }
+    }
+
+    #[inline]
+    fn write(&mut self, io: &mut impl ClientIo, answer: Answer) {
+        let reason = match answer {
+            _ if matches!(self.phase, Phase::Closed(_)) => return,
+            Answer::Reply(reply) if io.write(&reply).is_err() && !self.is_datagram => {
+                CloseReason::Unencodable
+            }
+            Answer::Close(reason) => reason,
+            _ => return,
+        };
+        self.take_no_more(reason);
+        self.phase = Phase::Closed(reason);
+    }
+
+    fn take_no_more(&mut self, reason: CloseReason) {
+        if matches!(self.phase, Phase::Open | Phase::Ending(_)) {
+            (self.phase, self.held_size) = (Phase::Closing(reason), 0);
+            abandon(std::mem::take(&mut self.held));
+        }
+    }
+
+    pub fn end_input(&mut self, reason: CloseReason) {
+        if self.phase == Phase::Open {
+            self.phase = Phase::Ending(reason);
+        }
+    }
+
+    /// The rest of the client's input cannot be read. It is told so if the protocol has a way.
+    pub fn end_at_bad_frame(&mut self, io: &mut impl ClientIo, reason: CloseReason) {
+        if self.protocol.failure_reply(&[], Failure::Malformed).is_some() {
+            self.dropped(io, None, Body::bare(Vec::new()), Failure::Malformed);
+        }
+        self.end_input(reason);
+    }
+
+    pub fn note_stopping(&mut self, now: Instant) {
+        self.stopped.get_or_insert(now);
+    }
+
+    /// A client's own connections wait for it to read. Shared ones never do.
+    pub fn note_writability(&mut self, io: &mut impl ClientIo) {
+        let is_paused = !io.is_writable();
+        self.peers.tell_own(io, || Command::Pause(is_paused));
+    }
+
+    /// Lets go of the upstreams that a reload may have removed from its routes.
+    pub fn note_reload(&mut self) {
+        if self.is_idle() {
+            self.peers.forget_shared();
+        }
+    }
+
+    /// The client has closed.
+    pub fn close(&mut self, io: &mut impl ClientIo) {
+        abandon(std::mem::take(&mut self.held));
+        let caller = self.peers.caller();
+        match self.peers.has_own_connections() {
+            true => self.peers.tell_all(io, || Command::Close),
+            false if self.window.is_empty() => {}
+            false => self.peers.tell_all(io, || Command::Cancel(caller)),
+        }
+    }
+}
+
+fn abandon(inputs: impl IntoIterator<Item = Input>) {
+    for input in inputs {
+        if let Input::Request(backend, _) = input {
+            backend.pool.counters.add(Stat::Requests, 1);
+            report_abandoned(&backend.pool, 1);
+        }
+    }
+}
