@@ -72,6 +72,9 @@ enum Framer<'a> {
         flush: bool,
     },
     Mllp,
+    Modbus,
+    Dns,
+    Redis,
 }
 
 /// A payload goes through the encoder, and raw bytes go into the stream as they are.
@@ -123,6 +126,9 @@ impl Case<'_> {
                 "delimiters": Vec::from_iter(delimiters.iter().copied().map(hex)),
                 "flush_partial": flush,
             })),
+            Framer::Modbus => self.build::<Modbus>(json!({})),
+            Framer::Dns => self.build::<Dns>(json!({})),
+            Framer::Redis => self.build::<Redis>(json!({})),
             Framer::Mllp => self.build::<Mllp>(json!({ "on_corrupt": on_corrupt })),
         }
     }
