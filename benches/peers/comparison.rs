@@ -25,6 +25,9 @@ pub enum Workload {
     Shard,
     Rules,
     Spool,
+    Redis,
+    RedisPipelined,
+    Dns,
 }
 
 /// A ratio to reach against the best of some peers. With none, it is against pipewright's own
@@ -48,6 +51,9 @@ impl Workload {
             Self::Shard => Job::Frames(FrameJob::graphite(Choice::CarbonRing)),
             Self::Rules => Job::Frames(FrameJob::graphite(Choice::Rules(Rules::FIFTY_MISSES))),
             Self::Spool => Job::Spool,
+            Self::Redis => Job::Redis { pipeline: 1 },
+            Self::RedisPipelined => Job::Redis { pipeline: 16 },
+            Self::Dns => Job::Dns,
         }
     }
 
@@ -64,6 +70,9 @@ impl Workload {
             Self::Shard => (25.0, &[Kind::Carbon]),
             Self::Rules => (60.0, &[Kind::Carbon]),
             Self::Spool => (8.0, &[Kind::Rsyslog]),
+            Self::Redis => (1.3, &[Kind::Twemproxy]),
+            Self::RedisPipelined => (2.0, &[Kind::Twemproxy]),
+            Self::Dns => (1.5, &[Kind::Dnsdist]),
         };
         Target { ratio, peers }
     }

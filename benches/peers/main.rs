@@ -1,5 +1,4 @@
-//! Measures pipewright beside HAProxy, nginx, Netty, carbon-c-relay and rsyslog. docs/performance.md
-//! has the method.
+//! Measures pipewright beside its peers. docs/performance.md has the method.
 
 mod chart;
 mod comparison;
@@ -29,7 +28,7 @@ use servers::{Kind, Server};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-/// Measures pipewright beside HAProxy, nginx, Netty, carbon-c-relay and rsyslog, on loopback.
+/// Measures pipewright beside its peers, on loopback.
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench peers --")]
 struct Options {

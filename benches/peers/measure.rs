@@ -175,7 +175,7 @@ impl Session {
     fn warm_up(&mut self, candidate: &Candidate, addresses: &Addresses) -> Result<()> {
         for &address in &addresses.listeners {
             match candidate.job {
-                Job::Udp => self.process.wait_for_udp(address)?,
+                Job::Udp | Job::Dns => self.process.wait_for_udp(address)?,
                 _ => self.process.wait_for_tcp(address)?,
             }
         }

@@ -22,6 +22,7 @@ pub fn unit(job: Job) -> &'static str {
     match job {
         Job::Echo | Job::Forward { .. } | Job::Udp => "round trips per CPU-second",
         Job::Churn { .. } | Job::Routes { .. } => "connections per CPU-second",
+        Job::Redis { .. } | Job::Dns => "requests per CPU-second",
         Job::Bulk => "bytes per CPU-second",
         Job::Frames(_) | Job::Spool => "frames per CPU-second",
         Job::IdleMemory => "bytes per connection",

@@ -28,6 +28,12 @@ pub enum Job {
     /// Lines taken in while the backend is down, and delivered when it is up.
     Spool,
     Udp,
+    /// Commands of Redis sharded over two servers, with so many sent at once by each client.
+    Redis {
+        pipeline: usize,
+    },
+    /// Queries over UDP, balanced over two servers.
+    Dns,
     /// The memory that silent forwarded connections hold.
     IdleMemory,
     /// The CPU time that silent forwarded connections cost.
@@ -127,6 +133,7 @@ impl Addresses {
             Job::Echo => (1, 0),
             Job::Churn { listeners } => (listeners, CHURN_BACKENDS),
             Job::Routes { .. } => (1, CHURN_BACKENDS),
+            Job::Redis { .. } | Job::Dns => (1, 2),
             Job::Frames(frames) => (1, frames.backends),
             _ => (1, 1),
         };

@@ -1,12 +1,16 @@
 //! The load generator: clients and backends on one thread, checking every byte that they receive.
+//! For Redis and DNS they are real programs.
 
 mod backends;
 mod backlog;
 mod churn;
 mod datagrams;
+mod dns;
 mod message;
 mod patterns;
 mod placement;
+mod programs;
+mod redis;
 mod round_trips;
 mod streams;
 
@@ -36,7 +40,7 @@ pub trait Load {
 
 #[derive(Default)]
 pub struct Work {
-    /// Round trips, connections, frames or bytes.
+    /// Round trips, connections, frames, requests or bytes.
     pub units: u64,
     pub latencies: Vec<Duration>,
 }
@@ -56,6 +60,8 @@ pub fn prepare(job: Job, addresses: &Addresses) -> Result<Box<dyn Load>> {
             Box::new(streams::Streams::new(addresses, patterns::Frames::new(frames, addresses)?)?)
         }
         Job::Udp => Box::new(datagrams::Datagrams::new(addresses)?),
+        Job::Redis { pipeline } => Box::new(redis::RedisBenchmark::new(addresses, pipeline)?),
+        Job::Dns => Box::new(dns::Dnsperf::new(addresses)?),
         Job::Spool => {
             return Err("`spool` is one outage, and not a load that can be kept up".into());
         }
@@ -69,6 +75,8 @@ pub fn clients(job: Job) -> usize {
         Job::Echo | Job::Udp | Job::IdleMemory => 64,
         Job::Churn { .. } | Job::Routes { .. } => 16,
         Job::Bulk | Job::Frames(_) => 4,
+        Job::Redis { .. } => 50,
+        Job::Dns => 100,
         Job::Spool => 1,
     }
 }

@@ -1,11 +1,13 @@
 //! The servers under test: finding them, and setting each up for a job.
 
 pub mod carbon;
+mod dnsdist;
 mod haproxy;
 mod netty;
 mod nginx;
 mod pipewright;
 mod rsyslog;
+mod twemproxy;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -27,6 +29,8 @@ pub enum Kind {
     #[value(name = "carbon-c-relay")]
     Carbon,
     Rsyslog,
+    Twemproxy,
+    Dnsdist,
 }
 
 /// A second setup is shown where a peer's best is far from its usual one, or does less work.
@@ -60,6 +64,13 @@ impl Server {
                 )?),
                 Kind::Carbon => servers.push(or_install_hint(carbon::find(), carbon::PROGRAM)?),
                 Kind::Rsyslog => servers.push(or_install_hint(rsyslog::find(), "rsyslog")?),
+                Kind::Twemproxy => servers.push(or_install_hint(
+                    twemproxy::find(),
+                    "nutcracker redis-server redis-tools",
+                )?),
+                Kind::Dnsdist => {
+                    servers.push(or_install_hint(dnsdist::find(), "dnsdist dnsmasq-base dnsperf")?)
+                }
             }
         }
         Ok(servers)
@@ -72,8 +83,10 @@ impl Server {
             (Kind::Carbon, Job::Frames(frames)) => {
                 matches!(frames.choice, Choice::CarbonRing | Choice::Rules(Rules::FIFTY_MISSES))
             }
-            (Kind::Rsyslog, Job::Spool) => true,
-            (Kind::Carbon | Kind::Rsyslog, _) => false,
+            (Kind::Rsyslog, Job::Spool)
+            | (Kind::Twemproxy, Job::Redis { .. })
+            | (Kind::Dnsdist, Job::Dns) => true,
+            (Kind::Carbon | Kind::Rsyslog | Kind::Twemproxy | Kind::Dnsdist, _) => false,
             (
                 _,
                 Job::Forward { .. }
@@ -103,6 +116,8 @@ impl Server {
             Kind::Haproxy => (haproxy::config(job, addresses), &["-db", "-f"]),
             Kind::Carbon => (carbon::config(job, addresses), carbon::ARGUMENTS),
             Kind::Rsyslog => (rsyslog::config(tuning, addresses, directory), rsyslog::ARGUMENTS),
+            Kind::Twemproxy => (twemproxy::config(addresses), &["-c"]),
+            Kind::Dnsdist => (dnsdist::config(addresses), dnsdist::ARGUMENTS),
             Kind::Nginx => {
                 (nginx::config(job, tuning, addresses), &["-p", ".", "-e", "stderr", "-c"])
             }
@@ -111,6 +126,9 @@ impl Server {
         std::fs::write(&file, config)?;
         let mut command = Command::new(&self.path);
         command.args(arguments).arg(file);
+        if self.kind == Kind::Twemproxy {
+            command.args(twemproxy::stats_arguments(addresses));
+        }
         Ok(command)
     }
 
@@ -131,7 +149,7 @@ fn or_install_hint(found: Result<Server>, packages: &str) -> Result<Server> {
 }
 
 /// Debian puts daemons in /usr/sbin, which is not on an ordinary user's PATH.
-fn locate(program: &str) -> Result<PathBuf> {
+pub fn locate(program: &str) -> Result<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let directories = std::env::split_paths(&path).chain([PathBuf::from("/usr/sbin")]);
     let found = directories.map(|directory| directory.join(program)).find(|file| file.is_file());

@@ -46,7 +46,7 @@ pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
     if let Job::Spool = job {
         config += "control = \"control.sock\"\n";
     }
-    let scheme = if matches!(job, Job::Udp) { "udp://" } else { "" };
+    let scheme = if matches!(job, Job::Udp | Job::Dns) { "udp://" } else { "" };
     let pipeline = pipeline(job, addresses, scheme);
     for (index, address) in addresses.listeners.iter().enumerate() {
         config += &format!(
@@ -55,7 +55,7 @@ pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
     }
     let has_rules = matches!(job, Job::Frames(FrameJob { choice: Choice::Rules(_), .. }));
     if (addresses.backends.len() > 1 && !has_rules) || job.has_spool() {
-        config += &upstream(job, addresses);
+        config += &upstream(job, addresses, scheme);
     }
     config
 }
@@ -79,6 +79,8 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
             format!(r#"{framer}, {{ type = "forward", {to}, per = "frame" }}"#)
         }
         Job::Spool => format!(r#""line", {{ type = "forward", {to}, per = "frame" }}"#),
+        Job::Redis { .. } => format!(r#""redis", {{ type = "forward", {to}, per = "request" }}"#),
+        Job::Dns => format!(r#""dns", {{ type = "forward", {to}, per = "request" }}"#),
         Job::Routes { routes } => {
             // A wrong match fails the run, since only the last route leads anywhere.
             let nowhere = format!(r#"to = "{}""#, addresses.closed_port);
@@ -95,11 +97,15 @@ fn pipeline(job: Job, addresses: &Addresses, scheme: &str) -> String {
     }
 }
 
-fn upstream(job: Job, addresses: &Addresses) -> String {
-    let servers: Vec<_> = addresses.backends.iter().map(ToString::to_string).collect();
+fn upstream(job: Job, addresses: &Addresses, scheme: &str) -> String {
+    let servers: Vec<_> =
+        addresses.backends.iter().map(|address| format!("{scheme}{address}")).collect();
     let mut table = format!("\n[upstream.backends]\nservers = {servers:?}\n");
     if job.has_spool() {
         table += "spool = { size = \"10GiB\", dir = \"spool\" }\n";
+    }
+    if let Job::Redis { .. } = job {
+        table += "balance = \"hash\"\nkey = \"redis_key\"\nring = \"ketama\"\n";
     }
     if let Job::Frames(frames) = job {
         if frames.choice != Choice::RoundRobin {
