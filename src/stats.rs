@@ -138,6 +138,8 @@ counters! {
     Refused = "refused",
     ConnectFailed = "connect_failed",
     ServerDown = "server_down",
+    ServerDisabled = "server_disabled",
+    ServerRemoved = "server_removed",
     /// A request has failed, and there is no reply that says so.
     RequestFailed = "request_failed",
     AckTimeout = "ack_timeout",

@@ -6,7 +6,9 @@ use std::io::{self, BufWriter, Write};
 use super::failure::Failure;
 use crate::config::{ListenerPlan, Source, UpstreamPlan};
 use crate::handlers::{Entries, Entry, Target};
-use crate::upstream::{Balance, Failback, OnDown, QueuePolicy, Ring, ServerOptions, Unavailable};
+use crate::upstream::{
+    AllDown, Balance, Failback, OnDown, OnRemove, QueuePolicy, Ring, ServerOptions, Unavailable,
+};
 
 pub fn run(source: &Source) -> Result<(), Failure> {
     let plan = source.load()?;
@@ -116,7 +118,11 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
         (options.ring != Ring::Rendezvous).then(|| format!("ring {}", options.ring)),
         options.hash_tag.map(|tag| format!("hash tag {tag}")),
         (options.replicas > 1).then(|| format!("{} replicas", options.replicas)),
-        options.health.as_ref().map(|health| format!("checked every {}", health.interval)),
+        options.health.as_ref().map(|health| {
+            let protocol = health.protocol.map(|it| format!(" by {it}")).unwrap_or_default();
+            let role = health.role.map(|it| format!(" for the role {it}")).unwrap_or_default();
+            format!("checked every {}{protocol}{role}", health.interval)
+        }),
         (options.unavailable == Unavailable::Queue).then(|| "queues for a down server".into()),
         (options.when_full != QueuePolicy::Pause)
             .then(|| format!("{} when full", options.when_full)),
@@ -124,7 +130,12 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
             Some(format!("spools up to {} in {}", spool.size, spool.dir.as_ref()?.display()))
         }),
         (options.on_down == OnDown::Close).then(|| "closes a down server's connections".into()),
+        (options.on_remove == OnRemove::Close)
+            .then(|| "closes a removed server's connections".into()),
+        (options.all_down() == AllDown::Refuse)
+            .then(|| "refuses clients while all are down".into()),
         (options.failback == Failback::Manual).then(|| "manual failback".into()),
+        (options.failback == Failback::Never).then(|| "failback only on command".into()),
         options.requests.connections.map(|most| format!("connections = {most}")),
         options.requests.password.as_ref().map(|_| "logs in".into()),
         options.send_proxy.map(|version| format!("PROXY {version}")),
@@ -144,6 +155,8 @@ fn server_label(server: &ServerOptions) -> String {
         server.name.as_ref().map(|name| format!("named {name}")),
         server.instance.as_ref().map(|instance| format!("instance {instance}")),
         (server.weight != 1).then(|| format!("weight {}", server.weight)),
+        server.max_connections.map(|most| format!("at most {most} connections")),
+        server.health_port.map(|port| format!("checked on port {port}")),
         server.backup.then(|| "backup".into()),
         server.expand.then(|| "each of its addresses".into()),
     ];

@@ -2,15 +2,18 @@
 
 mod check;
 mod connections;
+mod failback;
 mod failure;
 mod generate;
 mod handlers;
 mod health;
 mod kill;
 mod pipe;
+mod quick;
 mod reload;
 mod remote;
 mod run;
+mod server;
 mod spool;
 mod status;
 mod table;
@@ -46,6 +49,10 @@ struct Cli {
 enum Command {
     /// Run the daemon
     Run(run::Args),
+    /// Forward one address to some servers, with no config file
+    Forward(quick::Forward),
+    /// Send back what clients send, with no config file
+    Echo(quick::Listener),
     /// Validate the config without binding or resolving, and draw each listener's path
     Check,
     /// List the handlers, or show one's options, defaults and an example
@@ -62,6 +69,11 @@ enum Command {
     Tap(tap::Args),
     /// Have a running daemon load its config again, and report the result
     Reload(remote::Remote),
+    /// Drain, disable or enable a running daemon's server
+    #[command(subcommand)]
+    Server(server::Command),
+    /// Move an upstream's traffic back to the server that it failed over from
+    Failback(failback::Args),
     /// Exit 0 if a running daemon is healthy, and 1 if not
     Health(remote::Remote),
     /// List, print or remove the frames that a stopped daemon has spooled
@@ -81,9 +93,17 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let Cli { config, command } = Cli::parse();
+    let has_config = config.is_some();
     let source = Source::locate(config);
     failure::exit_code(match command {
         Command::Run(args) => run::run(&args, &source),
+        Command::Forward(_) | Command::Echo(_) if has_config => Err(failure::Failure::Usage(
+            "this command reads no --config; use `run` for that".into(),
+        )),
+        Command::Forward(args) => quick::forward(&args),
+        Command::Echo(args) => quick::echo(&args),
+        Command::Server(command) => server::run(&command, &source),
+        Command::Failback(args) => failback::run(&args, &source),
         Command::Pipe(args) => pipe::run(args, &source),
         Command::Check => check::run(&source),
         Command::Handlers(args) => handlers::run(&args),

@@ -16,6 +16,7 @@ use crate::daemon::admin::report::{
     ListenerStatus, ServerRequests, ServerState, ServerStatus, Status, UpstreamStatus,
 };
 use crate::stats::{CloseReason, Counter};
+use crate::upstream::Mode;
 
 /// The wait between the two readings that the first rates need.
 const FIRST_INTERVAL: Duration = Duration::from_millis(500);
@@ -98,6 +99,13 @@ impl Readings<'_> {
         writeln!(out, "loops     {}, worst lag {lag:.1} ms", now.loops.len())?;
         for upstream in now.upstreams.iter().filter(|upstream| upstream.on_backups) {
             writeln!(out, "failover  upstream {} is on its backups", escaped(&upstream.name))?;
+        }
+        for upstream in
+            now.upstreams.iter().filter(|it| !it.on_backups && !it.failed_over_to.is_empty())
+        {
+            let [name, server] =
+                [&upstream.name, &upstream.failed_over_to[0]].map(|it| escaped(it));
+            writeln!(out, "failover  upstream {name} is on {server}")?;
         }
         if now.log_lines_lost > 0 || now.log_lines_suppressed > 0 {
             let [lost, suppressed] = [now.log_lines_lost, now.log_lines_suppressed].map(count);
@@ -203,25 +211,23 @@ impl Readings<'_> {
         Table::new(columns, rows)
     }
 
-    fn servers(&self) -> Table<11> {
+    fn servers(&self) -> Table<13> {
         #[rustfmt::skip]
         let columns = [
             Left("UPSTREAM"), Left("SERVER"), Left("STATE"), Right("OPEN"), Right("TOTAL"),
             Right("FAILED"), Right("SENT/s"), Right("RECEIVED/s"), Right("FRAMES/s"),
-            Right("QUEUED"), Left("LAST ERROR"),
+            Right("QUEUED"), Right("IN STATE"),
+            Left("LAST CHECK"), Left("LAST ERROR"),
         ];
         let [before, now] = [self.before, self.now].map(servers_of);
         let before: HashMap<_, _> = before.collect();
         let rows = now.map(|(key @ (upstream, name, address), server)| {
             let pair = (before.get(&key).copied(), server);
-            let role = if server.backup { " (backup)" } else { "" };
+
             [
                 if upstream == name { "-".into() } else { upstream.into() },
                 if name == address { name.into() } else { format!("{name} ({address})").into() },
-                match server.state {
-                    ServerState::Up => Cell::styled(format!("up{role}"), GOOD),
-                    ServerState::Down => Cell::styled(format!("down{role}"), BAD),
-                },
+                state_of(server),
                 count(server.connections_open).into(),
                 count(server.connections_total).into(),
                 count(server.connect_failures).into(),
@@ -229,6 +235,8 @@ impl Readings<'_> {
                 self.rate(pair, |s| s.bytes_received, bytes),
                 self.rate(pair, |s| s.frames_written, count),
                 bytes(server.bytes_queued).into(),
+                age(server.state_age_seconds).into(),
+                server.last_check.as_deref().unwrap_or("-").into(),
                 server.last_error.as_deref().unwrap_or("-").into(),
             ]
         });
@@ -315,6 +323,19 @@ impl Readings<'_> {
     }
 }
 
+fn state_of(server: &ServerStatus) -> Cell {
+    let (state, style) = match server.state {
+        ServerState::Up => ("up", GOOD),
+        ServerState::Down if server.checking => ("checking", WARNING),
+        ServerState::Down => ("down", BAD),
+    };
+    let role = if server.backup { " (backup)" } else { "" };
+    match server.mode {
+        Mode::Enabled => Cell::styled(format!("{state}{role}"), style),
+        mode => Cell::styled(format!("{state}, {}{role}", mode.name()), WARNING),
+    }
+}
+
 /// Each with its upstream's name, its own name and its address.
 fn servers_of(
     status: &Status,
@@ -381,7 +402,7 @@ mod tests {
             "pipewright 1.2.3, up 1h 2m",
             "web 127.0.0.1:8007 1 12 0 6.0 KiB 3.0 MiB 2.0 KiB 0 B 1,500",
             "pool 100 93 2 5",
-            "pool a (127.0.0.1:9000) down 0 0 4 0 B 0 B 5 0 B connection refused",
+            "pool a (127.0.0.1:9000) down 0 0 4 0 B 0 B 5 0 B 0s - connection refused",
             "upstream pool frames dropped queue_full 5",
             "listener web bytes lost - 5",
         ] {

@@ -14,7 +14,7 @@ pub(super) fn read<'a>(
     report: &mut Report,
 ) -> Option<Table<'a, ListenerPlan>> {
     let mut plan: ListenerPlan = report.read(node)?;
-    (plan.name, plan.definition) = (name.into(), node.to_string());
+    (plan.name, plan.definition) = (name.into(), node.to_toml());
     table::require(node, "bind", report);
     table::require(node, "pipeline", report);
     plan.pipeline = table::pipeline(node, "pipeline", Place::Listener, report).unwrap_or_default();

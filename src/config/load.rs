@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
 
 use super::binds::Binds;
+use super::files::Files;
 use super::plan::{ListenerPlan, Plan, UpstreamPlan};
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use super::table::{Table, named_tables};
@@ -14,7 +15,7 @@ use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
 use crate::upstream::QueuePolicy;
 use crate::upstream::UpstreamOptions;
-use crate::values::Size;
+use crate::values::{List, Size};
 
 const FORMAT: u32 = 1;
 
@@ -27,6 +28,8 @@ pub(super) struct File {
     #[serde(deserialize_with = "format")]
     #[schemars(range(min = FORMAT, max = FORMAT))]
     format: Option<u32>,
+    /// Files with more listeners and upstreams, such as "conf.d/*.toml", relative to this file.
+    include: List<String>,
     runtime: RuntimeOptions,
     log: LogOptions,
     admin: AdminOptions,
@@ -103,7 +106,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
         listeners: listeners.into_iter().map(|listener| listener.plan).collect(),
         upstreams: upstreams.into_iter().map(|upstream| upstream.plan).collect(),
         warnings: Vec::new(),
-        text: String::new(),
+        files: Files::default(),
     })
 }
 
@@ -122,6 +125,7 @@ struct Usage {
     has_replies: bool,
     has_senders: bool,
     has_requests: bool,
+    has_connections: bool,
 }
 
 fn warn_of_unused(
@@ -139,6 +143,7 @@ fn warn_of_unused(
                 usage.has_queue |= !is_relay;
                 usage.has_replies |= is_relay || per == Per::Request;
                 usage.has_requests |= per == Per::Request;
+                usage.has_connections |= per == Per::Connection;
                 usage.has_senders |= per == Per::Frame;
             }
         });
@@ -159,6 +164,21 @@ fn warn_of_unused(
         for key in ["resend", "spool", "when_full"].into_iter().filter(|_| !usage.has_senders) {
             let message = format!("`{key}` has no effect without `per = \"frame\"`");
             node.get(key).into_iter().for_each(|set| report.warn(set.key_span(), &message));
+        }
+        let caps = node
+            .get("servers")
+            .map(Node::items)
+            .unwrap_or_default()
+            .into_iter()
+            .filter_map(|it| it.get("max_connections"));
+        let keys = caps
+            .map(|set| ("max_connections", set))
+            .chain(node.get("on_remove").map(|set| ("on_remove", set)));
+        for (key, set) in keys.filter(|_| !usage.has_connections) {
+            report.warn(
+                set.key_span(),
+                format!("`{key}` has no effect without `per = \"connection\"`"),
+            );
         }
         framer_use::check_upstream(plan, usage.has_replies, report);
     }

@@ -2,7 +2,10 @@
 
 mod binds;
 mod cycles;
+mod files;
 mod framer_use;
+mod health;
+mod include;
 mod listener;
 mod load;
 mod plan;
@@ -16,6 +19,7 @@ mod spools;
 mod table;
 mod upstream;
 
+pub use files::{Files, read_regular_file};
 pub use listener::error_on_stream;
 pub use plan::{ListenerPlan, Plan, UpstreamPlan};
 pub use schema::schema;

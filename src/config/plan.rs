@@ -3,6 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::files::Files;
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use crate::document::read_later;
 use crate::handlers::{Destination, Entries, PipelineSchema};
@@ -19,8 +20,8 @@ pub struct Plan {
     pub upstreams: Vec<UpstreamPlan>,
     /// One line each: `FILE:LINE:COLUMN: message`.
     pub warnings: Vec<String>,
-    /// The text that this was made from.
-    pub text: String,
+    /// The texts that this was made from.
+    pub files: Files,
 }
 
 /// Addresses to listen on, and what to do with their clients.

@@ -43,7 +43,7 @@ pub(super) fn finish(options: &mut UpstreamOptions, upstream: Node, report: &mut
             let message = format!("`{}` hashes a part of each frame, not the client", options.ring);
             report.error(upstream.span_of("key"), message);
         }
-        options.key = Key::Until(ByteString(" ".into()));
+        options.key = Key::Until(ByteString::new(" "));
     }
 }
 

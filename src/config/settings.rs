@@ -35,7 +35,8 @@ pub struct RuntimeOptions {
     /// The limit on payload held in memory, across all connections and queues.
     #[serde(deserialize_with = "size_within::<KIB, { usize::MAX / 4 + 1 }, _, _>")]
     pub buffer_limit: Size,
-    /// Holds a folder for each spool that has no `dir`. If unset, it is `$STATE_DIRECTORY`.
+    /// Holds the states of servers, and a folder for each spool that has no `dir`. If unset, it is
+    /// `$STATE_DIRECTORY`.
     #[serde(deserialize_with = "folder_path")]
     pub state_dir: Option<PathBuf>,
 }

@@ -1,24 +1,25 @@
 //! Where the config comes from.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
+use super::files::{Files, read_text, without_bom};
+use super::include;
 use super::load::load;
 use super::plan::Plan;
 use super::settings::AdminOptions;
-use crate::document::{Document, Renderer, Report};
-use crate::values::{MIB, Size};
+use crate::document::{Document, Report};
 
 const EMBEDDED: &str = include_str!("../../config/default.toml");
 const DEFAULT_PATH: &str = "/etc/pipewright/pipewright.toml";
-const MAX_FILE: Size = Size(16 * MIB);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     File(PathBuf),
     Embedded,
+    /// The text that `forward` or `echo` has made of its arguments.
+    Arguments(String),
 }
 
 /// All that is wrong with a config, as plain text that starts with `error: `.
@@ -45,7 +46,7 @@ impl Source {
     pub fn path(&self) -> Option<&Path> {
         match self {
             Self::File(path) => Some(path),
-            Self::Embedded => None,
+            Self::Embedded | Self::Arguments(_) => None,
         }
     }
 
@@ -55,22 +56,18 @@ impl Source {
 
     /// Validates `text` as the content of this source.
     pub fn parse(&self, text: &str) -> Result<Plan, ConfigError> {
-        let (name, body) = (self.to_string(), without_bom(text));
-        let renderer = Renderer::new(&name, body);
-        let mut report = Report::default();
-        let plan = match Document::parse(body) {
-            Ok(document) => load(document.root(), &mut report),
-            Err(mut errors) => {
-                // The first syntax error on a line tends to cause the others.
-                errors.dedup_by_key(|(span, _)| renderer.line_number(span.start));
-                errors.into_iter().for_each(|(span, message)| report.error(span, message));
-                None
-            }
-        };
+        self.parse_files(Files::including(self.path(), text.into(), None))
+    }
+
+    pub fn parse_files(&self, files: Files) -> Result<Plan, ConfigError> {
+        let (name, mut report) = (self.to_string(), Report::default());
+        let (document, renderer) = include::parse(&name, &files, &mut report);
+        let plan = document.and_then(|document| load(document.root(), &mut report));
         match plan {
             Some(plan) if report.errors().len() == 0 => {
                 let warnings = report.warnings().map(|warning| renderer.one_line(warning));
-                Ok(Plan { warnings: warnings.collect(), text: text.into(), ..plan })
+                let warnings = warnings.collect();
+                Ok(Plan { warnings, files, ..plan })
             }
             _ => {
                 let errors: String = report.errors().map(|e| renderer.error(e) + "\n\n").collect();
@@ -94,31 +91,13 @@ impl Source {
     }
 
     fn read(&self) -> Result<String, ConfigError> {
-        let Self::File(path) = self else { return Ok(EMBEDDED.into()) };
-        let unreadable = |why: String| ConfigError(format!("error: cannot read {self}: {why}"));
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE.0 as u64 + 1).read_to_end(&mut bytes))
-            .map_err(|error| unreadable(error.to_string()))?;
-        if bytes.len() > MAX_FILE.0 {
-            return Err(unreadable(format!("a config is at most {MAX_FILE}")));
+        match self {
+            Self::File(path) => read_text(path)
+                .map_err(|why| ConfigError(format!("error: cannot read {self}: {why}"))),
+            Self::Embedded => Ok(EMBEDDED.into()),
+            Self::Arguments(text) => Ok(text.clone()),
         }
-        // ASCII saved as UTF-16 is valid UTF-8, and only its NULs reveal it.
-        let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        let text = valid.split('\0').next().unwrap_or_default();
-        if text.len() < bytes.len() {
-            return Err(unreadable(format!(
-                "line {} is not UTF-8 text; save the file as UTF-8, not as UTF-16 or Windows-1252",
-                text.split('\n').count()
-            )));
-        }
-        Ok(text.into())
     }
-}
-
-/// The parser would skip it too, but the columns of the first line would be off by one.
-fn without_bom(text: &str) -> &str {
-    text.strip_prefix('\u{feff}').unwrap_or(text)
 }
 
 impl fmt::Display for Source {
@@ -126,6 +105,7 @@ impl fmt::Display for Source {
         match self {
             Self::File(path) => path.display().fmt(f),
             Self::Embedded => f.write_str("the embedded default config"),
+            Self::Arguments(_) => f.write_str("the config of the command line"),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 
 use super::plan::UpstreamPlan;
 use super::table::{self, Table};
-use super::{requests, ring};
+use super::{health, requests, ring};
 use crate::document::{Node, Report};
 use crate::handlers::{Destinations, Flow, Place, check_handlers};
 use crate::upstream::{Balance, Failback, UpstreamOptions};
@@ -17,6 +17,7 @@ pub(super) fn read<'a>(
     report: &mut Report,
 ) -> Option<Table<'a, UpstreamPlan>> {
     let mut options: UpstreamOptions = report.read_without(node, "pipeline")?;
+    let pipeline_definition = node.get("pipeline").map(Node::to_toml).unwrap_or_default();
     let pipeline = table::pipeline(node, "pipeline", Place::Upstream, report);
     table::require(node, "servers", report);
     check_servers(&options, node, report);
@@ -37,6 +38,7 @@ pub(super) fn read<'a>(
     if are_known {
         check_backups(&options, node, report);
         check_transport(&options, node, report);
+        health::check(&options, node, report);
     }
 
     let socket = node.get("socket");
@@ -47,7 +49,6 @@ pub(super) fn read<'a>(
     table::finish_socket(&mut options.socket, node, addresses, report);
     misplaced.into_iter().for_each(|span| report.error(span, "this key is for listeners only"));
 
-    let pipeline_definition = node.get("pipeline").map(|node| node.to_string()).unwrap_or_default();
     Some(Table {
         plan: UpstreamPlan { name: name.into(), options, pipeline, pipeline_definition },
         node,
@@ -76,8 +77,13 @@ fn check_servers(options: &UpstreamOptions, upstream: Node, report: &mut Report)
                 "with `via`, the proxy resolves names, not `expand`",
             );
         }
-        if options.balance == Balance::All {
-            table::refuse(node, "weight", "a `balance` other than `all`", report);
+        if matches!(options.balance, Balance::All | Balance::First) {
+            table::refuse(
+                node,
+                "weight",
+                &format!("a `balance` other than `{}`", options.balance),
+                report,
+            );
         }
     }
 }
@@ -86,8 +92,11 @@ fn check_backups(options: &UpstreamOptions, node: Node, report: &mut Report) {
     let backups = options.servers.iter().filter(|server| server.backup).count();
     if backups == options.servers.len() {
         report.error(node.span_of("servers"), "every server is a backup; at least one must not be");
-    } else if backups == 0 && options.failback == Failback::Manual {
-        let message = "`failback` has no effect without a server that has `backup = true`";
+    } else if backups == 0
+        && options.failback != Failback::Auto
+        && options.balance != Balance::First
+    {
+        let message = "`failback` has no effect without a server that has `backup = true`, or `balance = \"first\"`";
         report.warn(node.span_of("failback"), message);
     }
 }
@@ -103,12 +112,6 @@ fn check_transport(options: &UpstreamOptions, node: Node, report: &mut Report) {
         return table::refuse(node, "max_datagram", "UDP servers", report);
     }
     table::refuse(node, "send_proxy", "stream servers, and these are UDP", report);
-    let lacks_probe =
-        options.health.as_ref().is_some_and(|h| h.send.is_none() || h.expect.is_none());
-    if lacks_probe && !report.has_error_at(node, "health") {
-        let message = "UDP has no connect to test, so `health` needs both `send` and `expect`";
-        report.error(node.span_of("health"), message);
-    }
 }
 
 pub(super) fn check_pipeline(plan: &UpstreamPlan, upstreams: &Destinations, report: &mut Report) {

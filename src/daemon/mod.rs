@@ -14,6 +14,8 @@ mod shutdown;
 mod signals;
 pub mod sockets;
 mod spools;
+mod state_file;
+mod state_writer;
 mod supervisor;
 pub mod watch;
 

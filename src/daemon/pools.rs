@@ -7,6 +7,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::sockets::binding::warn_if_clamped;
 use super::spools::Spools;
+use super::state_file::States;
 use crate::config::{Plan, UpstreamPlan};
 use crate::engine::StreamOptions;
 use crate::handlers::{Target, prepare_upstream};
@@ -23,11 +24,13 @@ pub struct Pools {
     running: BTreeMap<String, Running>,
     /// False for a dry run, which resolves no names and runs no health checks.
     is_live: bool,
+    /// What an earlier process has left, for the pools of the first config.
+    pub saved: States,
 }
 
 impl Pools {
     pub fn new(network: Arc<Network>, is_live: bool) -> Self {
-        Self { network, running: BTreeMap::new(), is_live }
+        Self { network, running: BTreeMap::new(), is_live, saved: States::new() }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Pool>> {
@@ -66,10 +69,14 @@ impl Pools {
         self.running
             .extract_if(.., |name, _| !wanted.contains_key(name))
             .for_each(|(_, running)| running.pool.remove());
-        wanted.into_values().filter_map(|plan| self.apply_one(plan, spools)).collect()
+        let changed =
+            wanted.into_values().filter_map(|plan| self.apply_one(plan, spools)).collect();
+        self.saved.clear();
+        changed
     }
 
-    fn apply_one(&mut self, plan: UpstreamPlan, spools: &mut Spools) -> Option<String> {
+    fn apply_one(&mut self, mut plan: UpstreamPlan, spools: &mut Spools) -> Option<String> {
+        plan.options.health.take_if(|_| !self.is_live);
         let before = self.running.get(&plan.name);
         let is_datagram = plan.options.is_datagram();
         let same_protocol = before.filter(|before| {
@@ -77,7 +84,7 @@ impl Pools {
                 && before.plan.options.is_datagram() == is_datagram
         });
         if let Some(same) = same_protocol.filter(|before| before.plan.options == plan.options) {
-            same.pool.fail_back();
+            same.pool.note_reload();
             return None;
         }
         // Reuse an unchanged protocol, so that open connections to the servers can stay.
@@ -88,6 +95,7 @@ impl Pools {
             |before| before.pool.clone(),
         );
         if self.is_live {
+            self.saved.remove(&plan.name).into_iter().for_each(|saved| pool.restore(saved));
             spools.attach(&pool, &plan);
             pool.configure(&plan.options, protocol.clone());
             monitor::start(&pool);

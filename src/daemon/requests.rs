@@ -5,6 +5,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::admin::operations::ReloadError;
+use crate::config::Files;
 
 const MAX_WAITING_REPLIES: usize = 64;
 
@@ -16,8 +17,8 @@ pub enum Request {
 }
 
 pub struct Reload {
-    /// `None` reads the file.
-    pub text: Option<String>,
+    /// `None` reads them.
+    pub files: Option<Files>,
     replies: Vec<SyncSender<ReloadOutcome>>,
 }
 
@@ -47,10 +48,10 @@ fn stopping() -> ReloadError {
 }
 
 impl Requests {
-    /// Asks for a reload from `text`, or else from the file.
+    /// Asks for a reload from `files`, or else from the disk.
     pub fn reload(
         &self,
-        text: Option<String>,
+        files: Option<Files>,
         reply: Option<SyncSender<ReloadOutcome>>,
     ) -> Result<(), ReloadError> {
         let mut waiting = self.lock();
@@ -62,11 +63,11 @@ impl Requests {
                 return Err(ReloadError::Failed("too many reloads are waiting".into()));
             }
             Some(earlier) => {
-                // The file wins, because it is at least as new as any text that was read from it.
-                earlier.text = earlier.text.take().and(text);
+                // The disk wins, because it is at least as new as any text that was read from it.
+                earlier.files = earlier.files.take().and(files);
                 earlier.replies.extend(reply);
             }
-            None => waiting.reload = Some(Reload { text, replies: Vec::from_iter(reply) }),
+            None => waiting.reload = Some(Reload { files, replies: Vec::from_iter(reply) }),
         }
         self.arrived.notify_one();
         Ok(())
@@ -124,10 +125,15 @@ mod tests {
         ] {
             let (requests, (reply, outcomes)) = (Requests::default(), sync_channel(2));
             for text in texts {
-                requests.reload(text.map(Into::into), Some(reply.clone())).unwrap();
+                requests
+                    .reload(
+                        text.map(|main: &str| Files { main: main.into(), ..Files::default() }),
+                        Some(reply.clone()),
+                    )
+                    .unwrap();
             }
             let Some(Request::Reload(reload)) = requests.next(Duration::ZERO) else { panic!() };
-            assert_eq!(reload.text.as_deref(), expected);
+            assert_eq!(reload.files.as_ref().map(|files| &*files.main), expected);
             reload.answer(&Ok(Vec::new()));
             assert_eq!(outcomes.try_iter().count(), 2);
             assert!(requests.next(Duration::ZERO).is_none());

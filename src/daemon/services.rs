@@ -42,7 +42,7 @@ pub struct Services {
     pub sockets: Sockets,
     pub network: Arc<Network>,
     pub spools: Spools,
-    pools: Pools,
+    pub pools: Pools,
     listeners: HashMap<String, Listener>,
     serving: HashMap<SocketKey, Serving>,
     is_dry_run: bool,

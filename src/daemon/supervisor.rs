@@ -1,6 +1,7 @@
 //! The main thread: starts the daemon, reloads it on request, and stops it.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -20,10 +21,13 @@ use super::sockets::Sockets;
 use super::sockets::systemd::{self, Systemd};
 use super::sockets::wanted::Wanted;
 use super::spools::LEAST_CLOSE_TIMEOUT;
+use super::state_file::{self, States};
+use super::state_writer::StateWriter;
 use super::watch::Watcher;
 use super::{shutdown, signals};
-use crate::config::{LogFormat, Plan, RuntimeOptions, Source};
+use crate::config::{Files, LogFormat, Plan, RuntimeOptions, Source};
 use crate::engine::release_free_memory;
+use crate::upstream::Failback;
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -37,6 +41,7 @@ struct Supervisor {
     inspector: Arc<Inspector>,
     logging: Logging,
     systemd: Arc<Systemd>,
+    state: Arc<StateWriter>,
     watcher: Option<Watcher>,
 }
 
@@ -51,8 +56,8 @@ pub fn run(source: &Source, plan: &Plan, watch: bool) -> Result<(), String> {
         }
         if let Some(path) = source.path().filter(|_| watch) {
             let requests = requests.clone();
-            let reload = move |text| drop(requests.reload(Some(text), None));
-            let watcher = Watcher::start(path.into(), plan.text.clone(), reload);
+            let reload = move |files| drop(requests.reload(Some(files), None));
+            let watcher = Watcher::start(path.into(), plan.files.clone(), reload);
             supervisor.watcher =
                 Some(watcher.map_err(|error| format!("cannot watch {source}: {error}"))?);
         }
@@ -62,6 +67,23 @@ pub fn run(source: &Source, plan: &Plan, watch: bool) -> Result<(), String> {
         supervisor.stop(&requests);
         Ok(())
     })
+}
+
+fn state_path(plan: &Plan) -> Option<PathBuf> {
+    plan.runtime.state_dir.as_deref().map(state_file::path_in)
+}
+
+fn saved_states(plan: &Plan) -> io::Result<States> {
+    let Some(path) = state_path(plan) else { return Ok(States::new()) };
+    // The image names a folder for every config, and a container may run as a user who cannot enter it.
+    let needs_it = plan.upstreams.iter().any(|it| it.options.failback == Failback::Never);
+    if !needs_it
+        && path.try_exists().is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied)
+    {
+        tracing::warn!(path = %path.display(), "cannot look for the state file, so every server starts enabled");
+        return Ok(States::new());
+    }
+    state_file::read(&path).map_err(io::Error::other)
 }
 
 fn raise_descriptor_limit() {
@@ -89,10 +111,19 @@ impl Supervisor {
         tracing::info!(%version, boss_threads, worker_threads, "starting with {source}");
 
         let (loops, systemd) = (Loops::start(&runtime)?, Arc::new(Systemd::from_env()?));
-        let inspector =
-            Inspector::new(loops.clone(), source.to_string(), logging.clone(), requests);
+        let state = StateWriter::start()?;
+        let inspector = Inspector::new(
+            loops.clone(),
+            source.to_string(),
+            logging.clone(),
+            requests,
+            state.clone(),
+        );
         start_watchdog(&systemd, &inspector)?;
-        let services = Services::new(loops, Sockets::new(inherited, systemd.clone()), false)?;
+        let mut services = Services::new(loops, Sockets::new(inherited, systemd.clone()), false)?;
+        services.pools.saved = saved_states(plan)?;
+        let writer = state.clone();
+        services.network.on_state_change.get_or_init(|| Box::new(move || writer.save_soon()));
         let (source, logging) = (source.clone(), logging.clone());
         Ok(Self {
             source,
@@ -103,6 +134,7 @@ impl Supervisor {
             inspector,
             logging,
             systemd,
+            state,
             watcher: None,
         })
     }
@@ -113,6 +145,7 @@ impl Supervisor {
         let mut applied = self.services.apply(plan, admin.clone())?;
         self.logging.reconfigure(&plan.log.level, plan.log.format == LogFormat::Json);
         plan.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        self.state.follow(state_path(plan), &applied.inventory.pools);
         self.inspector.inventory.store(Arc::new(applied.inventory));
         self.admin_sockets = admin;
         applied.notes.extend(self.serve_endpoints());
@@ -139,7 +172,7 @@ impl Supervisor {
         loop {
             match requests.next(MAINTENANCE_INTERVAL) {
                 Some(Request::Reload(mut reload)) => {
-                    let outcome = self.reload(reload.text.take());
+                    let outcome = self.reload(reload.files.take());
                     reload.answer(&outcome);
                 }
                 Some(Request::Stop) => return,
@@ -163,15 +196,15 @@ impl Supervisor {
             .for_each(ListenerEntry::collect_kernel_drops);
     }
 
-    fn reload(&mut self, text: Option<String>) -> ReloadOutcome {
+    fn reload(&mut self, files: Option<Files>) -> ReloadOutcome {
         self.systemd.reloading();
         self.collect_kernel_drops();
-        let plan = text.map_or_else(|| self.source.load(), |text| self.source.parse(&text));
+        let plan = files.map_or_else(|| self.source.load(), |files| self.source.parse_files(files));
         let outcome =
             plan.map_err(|error| ReloadError::BadConfig(error.to_string())).and_then(|plan| {
                 let notes = self.apply(&plan).map_err(ReloadError::Failed)?;
                 notes.iter().for_each(|note| tracing::warn!("{note}"));
-                self.watcher.iter().for_each(|watcher| watcher.loaded(plan.text.clone()));
+                self.watcher.iter().for_each(|watcher| watcher.loaded(plan.files.clone()));
                 Ok([notes, plan.warnings].concat())
             });
         match &outcome {
@@ -207,6 +240,9 @@ impl Supervisor {
             .close(if has_finished { deadline } else { Some(Instant::now()) }, keep_waiting);
         self.services.sockets.close_for_shutdown(|_| true);
         self.services.sockets.warn_of_backlogs();
+        if let Err(error) = self.state.save() {
+            tracing::error!("{error}");
+        }
         tracing::info!("stopped");
     }
 }

@@ -1,23 +1,23 @@
-//! Notices when the config file's content changes, for `run --watch`.
+//! Notices when the content of the config's files changes, for `run --watch`.
 //!
 //! It polls the path, so it detects any kind of change: a write in place, a rename over the file,
 //! or a swapped symlink anywhere along the path.
 
-use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::Duration;
 
+use crate::config::{Files, read_regular_file};
+
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Content that stays the same over this many polls is taken to be completely written.
 const STABLE_POLLS: u32 = 4;
-const MAX_BYTES: u64 = 16 << 20;
 
 /// Watches until it is dropped.
 pub struct Watcher {
-    loaded: Sender<String>,
+    loaded: Sender<Files>,
 }
 
 impl Watcher {
@@ -26,18 +26,18 @@ impl Watcher {
     /// thread.
     pub fn start(
         path: PathBuf,
-        loaded: String,
-        mut on_change: impl FnMut(String) + Send + 'static,
+        loaded: Files,
+        mut on_change: impl FnMut(Files) + Send + 'static,
     ) -> io::Result<Self> {
         let (sender, loads) = mpsc::channel();
         let mut changes = Changes::since(loaded);
         thread::Builder::new().name("watch".into()).spawn(move || {
             loop {
                 match loads.recv_timeout(POLL_INTERVAL) {
-                    Ok(text) => changes.set_loaded(text),
+                    Ok(files) => changes.set_loaded(files),
                     Err(RecvTimeoutError::Disconnected) => return,
-                    Err(RecvTimeoutError::Timeout) => match changes.observe(read(&path)) {
-                        Some(Ok(text)) => on_change(text),
+                    Err(RecvTimeoutError::Timeout) => match changes.observe(read(&path, &changes)) {
+                        Some(Ok(files)) => on_change(files),
                         Some(Err(error)) => {
                             tracing::warn!(path = %path.display(), error, "cannot read the watched config");
                         }
@@ -50,42 +50,43 @@ impl Watcher {
     }
 
     /// Call this after every successful reload, whatever triggered it.
-    pub fn loaded(&self, text: String) {
-        let _ = self.loaded.send(text);
+    pub fn loaded(&self, files: Files) {
+        let _ = self.loaded.send(files);
     }
 }
 
-/// The file's text, or why there is none.
-type Content = Result<String, String>;
+/// The config's texts, or why there are none.
+type Content = Result<Files, String>;
 
-fn read(path: &Path) -> Content {
-    let metadata = fs::metadata(path).map_err(|error| error.to_string())?;
-    // Opening a pipe would block.
-    if !metadata.is_file() || metadata.len() > MAX_BYTES {
-        return Err(format!("it is not a regular file of at most {MAX_BYTES} bytes"));
-    }
-    match File::open(path).and_then(|file| io::read_to_string(file.take(MAX_BYTES))) {
-        // A slow `generate > config` leaves the file empty until its output arrives.
-        Ok(text) if text.is_empty() => Err("it is empty".into()),
-        content => content.map_err(|error| error.to_string()),
+fn read(path: &Path, changes: &Changes) -> Content {
+    let files = Files::including(Some(path), read_regular_file(path)?, changes.seen.as_ref().ok());
+    // A slow `generate > file` leaves the file empty until its output arrives.
+    let had_text = |path: &PathBuf| {
+        changes.loaded.included().any(|loaded| loaded.0 == *path && !loaded.1.is_empty())
+    };
+    let emptied = files.included().find(|(path, text)| text.is_empty() && had_text(path));
+    match emptied {
+        _ if files.main.is_empty() => Err("it is empty".into()),
+        Some((path, _)) => Err(format!("{} is empty now; remove it, or reload", path.display())),
+        None => Ok(files),
     }
 }
 
 struct Changes {
-    loaded: String,
+    loaded: Files,
     seen: Content,
     /// How many polls in a row have given `seen`.
     polls: u32,
 }
 
 impl Changes {
-    fn since(loaded: String) -> Self {
+    fn since(loaded: Files) -> Self {
         Self { seen: Ok(loaded.clone()), loaded, polls: 0 }
     }
 
-    fn set_loaded(&mut self, text: String) {
-        if text != self.loaded {
-            *self = Self::since(text);
+    fn set_loaded(&mut self, files: Files) {
+        if files != self.loaded {
+            *self = Self::since(files);
         }
     }
 
@@ -102,31 +103,36 @@ impl Changes {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
     use std::os::unix::fs::symlink;
 
     use super::*;
 
+    fn files(main: impl Into<String>) -> Files {
+        Files { main: main.into(), includes: Vec::new() }
+    }
+
     /// Each letter is the file's content at one poll.
     fn reported(changes: &mut Changes, polls: &str) -> String {
-        let stable = polls.chars().filter_map(|text| changes.observe(Ok(text.into())));
-        stable.map(Result::unwrap).collect()
+        let stable = polls.chars().filter_map(|text| changes.observe(Ok(files(text))));
+        stable.map(|files| files.unwrap().main).collect()
     }
 
     #[test]
     fn only_stable_content_is_reported_and_only_once() {
-        assert_eq!(reported(&mut Changes::since("a".into()), "aaaaabbbcddddddddd"), "d");
+        assert_eq!(reported(&mut Changes::since(files("a")), "aaaaabbbcddddddddd"), "d");
     }
 
     #[test]
     fn undoing_a_rejected_edit_needs_no_reload() {
-        assert_eq!(reported(&mut Changes::since("a".into()), "bbbbaaaabbbb"), "bb");
+        assert_eq!(reported(&mut Changes::since(files("a")), "bbbbaaaabbbb"), "bb");
     }
 
     #[test]
     fn the_baseline_is_what_was_loaded() {
-        let mut changes = Changes::since("a".into());
+        let mut changes = Changes::since(files("a"));
         assert_eq!(reported(&mut changes, "aaaaab"), "");
-        changes.set_loaded("b".into());
+        changes.set_loaded(files("b"));
         assert_eq!(reported(&mut changes, "bbbbbaaaa"), "a");
     }
 
@@ -143,8 +149,9 @@ mod tests {
         publish("one");
         symlink("data/config", at("config")).unwrap();
         let (sender, changes) = mpsc::channel();
-        let watcher =
-            Watcher::start(at("config"), "one".into(), move |text| sender.send(text).unwrap());
+        let watcher = Watcher::start(at("config"), files("one"), move |files| {
+            sender.send(files.main).unwrap()
+        });
         let next = || changes.recv_timeout(Duration::from_secs(20));
 
         publish("two");

@@ -6,7 +6,7 @@ use std::ops::Range;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use crate::values::List;
+use crate::values::{List, Origin};
 
 /// A range of bytes in the text.
 pub type Span = Range<usize>;
@@ -21,8 +21,51 @@ const MAX_DEPTH: usize = 64;
 pub struct Document<'a>(Spanned<DeValue<'a>>);
 
 impl<'a> Document<'a> {
-    /// Parses `text`, or gives its syntax errors in the order of the file.
-    pub fn parse(text: &'a str) -> Result<Self, Vec<(Span, String)>> {
+    /// Parses `text`, or gives its syntax errors in the order of the file. Positions start at `offset`.
+    pub fn parse(text: &'a str, offset: usize) -> Result<Self, Vec<(Span, String)>> {
+        let shift = |(span, message)| (shifted(span, offset), message);
+        let mut document = Self::parse_from_0(text)
+            .map_err(|errors| Vec::from_iter(errors.into_iter().map(shift)))?;
+        if offset > 0 {
+            shift_all(&mut document.0, offset);
+        }
+        Ok(document)
+    }
+
+    /// Moves the entries of the tables at `keys` from `other` into this document. Returns each that is in
+    /// both: its key, its name, and its two places.
+    pub fn merge<'k>(
+        &mut self,
+        mut other: Self,
+        keys: &[&'k str],
+    ) -> Vec<(&'k str, String, [Span; 2])> {
+        let mut twice = Vec::new();
+        let (DeValue::Table(root), DeValue::Table(other)) = (self.0.get_mut(), other.0.get_mut())
+        else {
+            return twice;
+        };
+        for (&key, (spelt, value)) in
+            keys.iter().filter_map(|key| Some((key, other.remove_entry(*key)?)))
+        {
+            let (span, DeValue::Table(added)) = (value.span(), value.into_inner()) else {
+                continue;
+            };
+            let all =
+                root.entry(spelt).or_insert(Spanned::new(span, DeValue::Table(DeTable::new())));
+            let DeValue::Table(all) = all.get_mut() else { continue };
+            for (name, value) in added {
+                match all.get_key_value(&name) {
+                    Some((first, _)) => {
+                        twice.push((key, name.get_ref().to_string(), [first.span(), name.span()]))
+                    }
+                    None => drop(all.insert(name, value)),
+                }
+            }
+        }
+        twice
+    }
+
+    fn parse_from_0(text: &'a str) -> Result<Self, Vec<(Span, String)>> {
         let (root, errors) = DeTable::parse_recoverable(text);
         let document = Self::of(root);
         if errors.is_empty() {
@@ -54,6 +97,25 @@ impl<'a> Document<'a> {
     pub fn root(&self) -> Node<'_> {
         Node::new(&self.0)
     }
+}
+
+fn shifted(span: Span, offset: usize) -> Span {
+    span.start + offset..span.end + offset
+}
+
+fn shift_all(value: &mut Spanned<DeValue<'_>>, offset: usize) {
+    let mut inner = std::mem::replace(value.get_mut(), DeValue::Boolean(false));
+    match &mut inner {
+        DeValue::Array(items) => items.iter_mut().for_each(|item| shift_all(item, offset)),
+        DeValue::Table(table) => {
+            for (key, mut value) in std::mem::take(table) {
+                shift_all(&mut value, offset);
+                table.insert(Spanned::new(shifted(key.span(), offset), key.into_inner()), value);
+            }
+        }
+        _ => {}
+    }
+    *value = Spanned::new(shifted(value.span(), offset), inner);
 }
 
 /// The default drop recurses, and a file that is refused for its depth would overflow the stack.
@@ -175,8 +237,14 @@ impl<'a> Node<'a> {
 
 /// On one line, and the same however the value is spelt.
 impl Node<'_> {
-    /// As one line of TOML that can be read again. Its keys must need no quotes.
+    /// As one line of TOML that can be read again. Its keys must need no quotes. Bytes from the
+    /// environment or a file are spelt out, so it changes when they do, and is not to be printed.
     pub fn to_toml(self) -> String {
+        let text_at = |key| self.get(key)?.as_str().map(String::from);
+        if let Some(Ok(bytes)) = Origin::one_of(text_at("env"), text_at("file")).map(|it| it.read())
+        {
+            return format!("{{ hex = \"{}\" }}", hex::encode(bytes));
+        }
         match self.value() {
             // JSON's escapes are TOML's too, but it leaves DEL as it is.
             DeValue::String(text) => serde_json::json!(text).to_string().replace('\x7f', "\\u007f"),

@@ -6,55 +6,89 @@ use std::sync::LazyLock;
 use annotate_snippets::{AnnotationKind, Level, Snippet};
 use regex::{Captures, Regex};
 
+use super::node::Span;
 use super::report::Diagnostic;
 
 /// Messages quote the file, which may hold a very long string.
 const MAX_MESSAGE_CHARS: usize = 400;
 
+/// The files of a document, which follow each other in one range of positions.
+#[derive(Default)]
 pub struct Renderer<'a> {
-    file: &'a str,
+    files: Vec<File<'a>>,
+}
+
+struct File<'a> {
+    name: String,
     text: &'a str,
+    /// The position of its first byte.
+    offset: usize,
     line_starts: Vec<usize>,
 }
 
+/// The first line of a span.
+struct Line<'a> {
+    file: &'a str,
+    number: usize,
+    text: &'a str,
+    /// The span's place within the line.
+    marked: Span,
+}
+
 impl<'a> Renderer<'a> {
-    pub fn new(file: &'a str, text: &'a str) -> Self {
+    /// Returns the position at which the text starts.
+    pub fn add(&mut self, name: &str, text: &'a str) -> usize {
+        // One more, since a span may point just past the end of a file.
+        let offset = self.files.last().map_or(0, |last| last.offset + last.text.len() + 1);
         let later_lines = text.match_indices('\n').map(|(at, _)| at + 1);
-        Self { file, text, line_starts: std::iter::once(0).chain(later_lines).collect() }
+        let line_starts = std::iter::once(0).chain(later_lines).collect();
+        self.files.push(File { name: name.into(), text, offset, line_starts });
+        offset
     }
 
-    /// The number of the line that holds the byte at `offset`.
-    pub fn line_number(&self, offset: usize) -> usize {
-        self.line_starts.partition_point(|&start| start <= offset)
+    /// The number, within its file, of the line that holds the byte at `position`.
+    pub fn line_number(&self, position: usize) -> usize {
+        self.locate(position..position).number
+    }
+
+    /// `FILE:LINE:COLUMN`
+    pub fn place(&self, position: usize) -> String {
+        let Line { file, number, text, marked } = self.locate(position..position);
+        format!("{file}:{number}:{}", text[..marked.start].chars().count() + 1)
     }
 
     /// `FILE:LINE:COLUMN: message`, for a log.
     pub fn one_line(&self, diagnostic: &Diagnostic) -> String {
-        let (number, line, span) = self.locate(diagnostic);
-        let column = line[..span.start].chars().count() + 1;
-        format!("{}:{number}:{column}: {}", self.file, printable(&diagnostic.message))
+        format!("{}: {}", self.place(diagnostic.start), printable(&diagnostic.message))
     }
 
     /// The message, `FILE:LINE:COLUMN`, and the line with the place marked.
     pub fn error(&self, diagnostic: &Diagnostic) -> String {
-        let (number, line, span) = self.locate(diagnostic);
-        let line = &*without_passwords(line);
-        let [start, end] = [span.start, span.end].map(|at| without_c1_controls(&line[..at]).len());
+        let Line { file, number, text, marked } = self.locate(diagnostic.start..diagnostic.end);
+        let line = &*without_passwords(text);
+        let [start, end] =
+            [marked.start, marked.end].map(|at| without_c1_controls(&line[..at]).len());
         let snippet = Snippet::source(without_c1_controls(line))
-            .path(self.file)
+            .path(file)
             .line_start(number)
             .annotation(AnnotationKind::Primary.span(start..end));
         let title = Level::ERROR.primary_title(printable(&diagnostic.message));
         annotate_snippets::Renderer::plain().render(&[title.element(snippet)])
     }
 
-    /// The first line of the diagnostic: its number, its text, and the place within it.
-    fn locate(&self, diagnostic: &Diagnostic) -> (usize, &'a str, std::ops::Range<usize>) {
-        let number = self.line_number(diagnostic.start);
-        let line_start = self.line_starts[number - 1];
-        let line = self.text[line_start..].lines().next().unwrap_or_default();
-        let within = |offset: usize| line.floor_char_boundary(offset.saturating_sub(line_start));
-        (number, line, within(diagnostic.start)..within(diagnostic.end.max(diagnostic.start)))
+    fn locate(&self, span: Span) -> Line<'_> {
+        let file = &self.files[self.files.partition_point(|file| file.offset <= span.start) - 1];
+        let number = file.line_starts.partition_point(|&start| start <= span.start - file.offset);
+        let line_start = file.line_starts[number - 1];
+        let text = file.text[line_start..].lines().next().unwrap_or_default();
+        let within =
+            |at: usize| text.floor_char_boundary(at.saturating_sub(file.offset + line_start));
+        Line {
+            file: &file.name,
+            number,
+            text,
+            marked: within(span.start)..within(span.end.max(span.start)),
+        }
     }
 }
 

@@ -67,11 +67,12 @@ pub struct Bootstrap {
     profile: Arc<Profile>,
     options: StreamOptions,
     timeout: Option<Duration>,
+    max_members: Option<usize>,
 }
 
 impl Bootstrap {
     pub fn new(profile: Arc<Profile>) -> Self {
-        Self { profile, options: StreamOptions::default(), timeout: None }
+        Self { profile, options: StreamOptions::default(), timeout: None, max_members: None }
     }
 
     pub fn options(self, options: StreamOptions) -> Self {
@@ -79,12 +80,17 @@ impl Bootstrap {
     }
 
     /// See [`Profile::to_shared`].
-    pub fn to_shared(&self) -> Self {
-        Self { profile: self.profile.to_shared(), ..*self }
+    pub fn to_shared(&self, keeps_ack_timeout: bool) -> Self {
+        Self { profile: self.profile.to_shared(keeps_ack_timeout), max_members: None, ..*self }
     }
 
     pub fn connect_timeout(self, timeout: Option<Duration>) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// While the profile's group has this many channels, a connect fails with `ResourceBusy`.
+    pub fn max_members(self, max_members: Option<usize>) -> Self {
+        Self { max_members, ..self }
     }
 
     /// Starts to connect, and calls `callback` with the outcome, never before returning. The new channel
@@ -95,13 +101,15 @@ impl Bootstrap {
         remote: &Remote,
         callback: impl FnOnce(&mut EventLoop, io::Result<ChannelId>) + 'static,
     ) -> Option<ChannelId> {
-        let opened = self.open(remote).and_then(|transport| {
-            let mut channel = Channel::new(
-                Role::Server,
-                transport,
-                Membership::new(&self.profile),
-                event_loop.now(),
-            );
+        let membership = match self.max_members {
+            Some(most) => {
+                Membership::within(&self.profile, most).ok_or(io::ErrorKind::ResourceBusy.into())
+            }
+            None => Ok(Membership::new(&self.profile)),
+        };
+        let opened = membership.and_then(|membership| {
+            let mut channel =
+                Channel::new(Role::Server, self.open(remote)?, membership, event_loop.now());
             channel.lifecycle = Lifecycle::new(Phase::Connecting);
             channel.flags = Flags::empty();
             channel.paused = Pause::CONNECTING;

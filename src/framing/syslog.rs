@@ -56,7 +56,7 @@ choice! {
 }
 
 fn default_delimiters() -> List<ByteString> {
-    List(vec![ByteString("\n".into())])
+    List(vec![ByteString::new("\n")])
 }
 
 impl FramerOptions for Syslog {

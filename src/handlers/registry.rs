@@ -47,7 +47,7 @@ pub static KINDS: &[Kind] = &[
 /// The framer of an entry that a spool has stored.
 pub fn read_framer(entry: &str) -> Option<Arc<dyn Codec>> {
     let text = format!("pipeline = {entry}");
-    let (document, mut report) = (Document::parse(&text).ok()?, Report::default());
+    let (document, mut report) = (Document::parse(&text, 0).ok()?, Report::default());
     let entry = document.root().get("pipeline")?;
     PipelineReader::new(KINDS, &mut report).pipeline(entry, Place::Listener).codec()
 }

@@ -107,6 +107,10 @@ impl Balancer {
             Balance::RoundRobin | Balance::All => self.next_in_turn(cursor, readiness),
             Balance::LeastConnections => self.least_loaded(cursor, readiness, load),
             Balance::Hash => self.ready_owner(cursor, hash(), readiness),
+            Balance::First => self
+                .indexes()
+                .find(|&index| readiness(index) != Readiness::Skip)
+                .filter(|&index| readiness(index) == Readiness::Ready),
         }
     }
 

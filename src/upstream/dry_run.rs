@@ -8,7 +8,8 @@ use super::frame_encoder::FrameEncoder;
 use super::hashing::{KeyHash, Slot, client_slot};
 use super::options::Balance;
 use super::pool::Pool;
-use super::server_list::{HealthSnapshot, ServerProtocol};
+use super::server_list::ServerProtocol;
+use super::snapshot::HealthSnapshot;
 use crate::engine::{EncodeError, Frames, FramingId, Span};
 
 pub struct DryRun {

@@ -239,7 +239,7 @@ mod tests {
 
     #[test]
     fn each_key_takes_its_part_or_else_the_whole() {
-        let until = |text: &'static str| Key::Until(ByteString(text.into()));
+        let until = |text: &'static str| Key::Until(ByteString::new(text));
         let regex = Key::Regex(Pattern(regex::bytes::Regex::new(r"user=(\w+)").unwrap()));
         for (key, payload, part) in [
             (until(":"), "hits:1|c", "hits"),

@@ -2,12 +2,12 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwap, ArcSwapOption};
 
-use super::options::HealthOptions;
+use super::check::{HealthOptions, Outcome, is_wrong_role};
 
 pub const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 pub const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -16,11 +16,31 @@ pub const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 const FIRST_REST: Duration = Duration::from_secs(2);
 const LONGEST_REST: Duration = Duration::from_secs(30);
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    Up,
+    Down,
+    /// New, and its first check has yet to end.
+    Unchecked,
+    /// New, and has failed its checks so far, but fewer than `fall`.
+    Unproven,
+}
+
+impl State {
+    const ALL: [Self; 4] = [Self::Up, Self::Down, Self::Unchecked, Self::Unproven];
+
+    /// It gets no traffic, but nor does a later server take its place.
+    pub fn is_undecided(self) -> bool {
+        matches!(self, Self::Unchecked | Self::Unproven)
+    }
+}
+
 /// A change of a server's state. Of several workers that report at once, only one is given it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transition {
     Up,
     Down,
+    FirstCheckFailed,
 }
 
 /// While one of these exists, no check or connect brings its server back.
@@ -29,9 +49,11 @@ pub struct HoldDown {
 }
 
 /// Methods that take `checks` are given the upstream's `health`, if it has one.
-#[derive(Default)]
 pub struct Health {
-    is_down: AtomicBool,
+    state: AtomicU8,
+    /// When it was last found up after being down, or the other way round.
+    since: ArcSwap<Instant>,
+    last_check: ArcSwapOption<String>,
     is_being_checked: AtomicBool,
     /// Connects in a row that have failed.
     failed_connects: AtomicU32,
@@ -54,8 +76,51 @@ fn fall(checks: Option<&HealthOptions>) -> u32 {
 }
 
 impl Health {
+    pub(super) fn new(state: State) -> Self {
+        let (is_being_checked, failed_connects, contrary_checks, unanswered, silences) =
+            Default::default();
+        let (is_resting, last_error, last_check, outages, holds) = Default::default();
+        Self {
+            state: (state as u8).into(),
+            since: ArcSwap::from_pointee(Instant::now()),
+            last_check,
+            is_being_checked,
+            failed_connects,
+            contrary_checks,
+            unanswered,
+            silences,
+            is_resting,
+            last_error,
+            outages,
+            holds,
+        }
+    }
+
+    #[inline]
+    pub fn state(&self) -> State {
+        State::ALL[usize::from(self.state.load(Relaxed) & 3)]
+    }
+
+    #[inline]
     pub fn is_up(&self) -> bool {
-        !self.is_down.load(Relaxed)
+        self.state() == State::Up
+    }
+
+    /// How long it has been up, or has not been.
+    pub fn age(&self) -> Duration {
+        self.since.load().elapsed()
+    }
+
+    pub fn last_check(&self) -> Option<String> {
+        self.last_check.load().as_deref().cloned()
+    }
+
+    /// A reload has removed `health`, so no check will decide a new server.
+    pub(super) fn end_checks(&self) {
+        self.last_check.store(None);
+        if self.state().is_undecided() {
+            self.set(Transition::Up);
+        }
     }
 
     pub fn last_error(&self) -> Option<String> {
@@ -152,34 +217,45 @@ impl Health {
 
     pub(super) fn finish_check(
         &self,
-        outcome: &io::Result<()>,
+        outcome: &Outcome,
         checks: &HealthOptions,
     ) -> Option<Transition> {
         self.is_being_checked.store(false, Relaxed);
+        self.last_check
+            .store(Some(Arc::new(outcome.as_ref().map_or_else(ToString::to_string, Clone::clone))));
+        let state = self.state();
         let (needed, transition) = match outcome {
-            Ok(()) => (checks.rise, Transition::Up),
+            Ok(_) => (if state.is_undecided() { 1 } else { checks.rise }, Transition::Up),
             Err(error) => {
                 self.last_error.store(Some(Arc::new(format!("health check: {error}"))));
-                (checks.fall, Transition::Down)
+                (if is_wrong_role(error) { 1 } else { checks.fall }, Transition::Down)
             }
         };
-        if outcome.is_ok() == self.is_up() {
+        if !state.is_undecided() && outcome.is_ok() == (state == State::Up) {
             self.contrary_checks.store(0, Relaxed);
         } else if self.contrary_checks.fetch_add(1, Relaxed) + 1 >= needed {
             self.failed_connects.store(0, Relaxed);
             return self.set(transition);
         }
-        None
+        let (first, later) = (State::Unchecked as u8, State::Unproven as u8);
+        self.state
+            .compare_exchange(first, later, Relaxed, Relaxed)
+            .ok()
+            .map(|_| Transition::FirstCheckFailed)
     }
 
     fn set(&self, transition: Transition) -> Option<Transition> {
-        let is_down = transition == Transition::Down;
-        if !is_down && (self.is_held_down() || self.is_resting.load(Relaxed)) {
+        let state = if transition == Transition::Up { State::Up } else { State::Down };
+        if state == State::Up && (self.is_held_down() || self.is_resting.load(Relaxed)) {
             return None;
         }
-        (self.is_down.swap(is_down, Relaxed) != is_down).then(|| {
+        let before = self.state.swap(state as u8, Relaxed);
+        (before != state as u8).then(|| {
             self.contrary_checks.store(0, Relaxed);
-            self.outages.fetch_add(is_down.into(), Relaxed);
+            self.outages.fetch_add((state == State::Down).into(), Relaxed);
+            if state == State::Up || before == State::Up as u8 {
+                self.since.store(Arc::new(Instant::now()));
+            }
             transition
         })
     }
@@ -187,7 +263,7 @@ impl Health {
 
 #[cfg(test)]
 mod tests {
-    use super::Transition::{Down, Up};
+    use super::Transition::{Down, FirstCheckFailed, Up};
     use super::*;
 
     fn refused() -> io::Error {
@@ -197,12 +273,12 @@ mod tests {
     fn check(health: &Health, passes: bool) -> Option<Transition> {
         let checks = HealthOptions { rise: 2, fall: 3, ..HealthOptions::default() };
         assert!(health.begin_check() && !health.begin_check());
-        health.finish_check(&if passes { Ok(()) } else { Err(refused()) }, &checks)
+        health.finish_check(&if passes { Ok(String::new()) } else { Err(refused()) }, &checks)
     }
 
     #[test]
     fn only_failed_connects_in_a_row_eject_and_one_answer_brings_back() {
-        let health = Health::default();
+        let health = Health::new(State::Up);
         let fail = || health.connect_failed(&refused(), None);
         assert_eq!([fail(), fail(), health.answered(None), fail(), fail()], [None; 5]);
         assert_eq!([fail(), fail(), health.answered(None)], [Some(Down), None, Some(Up)]);
@@ -210,7 +286,7 @@ mod tests {
 
     #[test]
     fn checks_must_disagree_with_the_state_several_times_in_a_row() {
-        let health = Health::default();
+        let health = Health::new(State::Up);
         let run =
             |outcomes: &[bool]| outcomes.iter().map(|&it| check(&health, it)).collect::<Vec<_>>();
         assert_eq!(run(&[false, false, true, false, false]), [None; 5]);
@@ -221,15 +297,30 @@ mod tests {
     }
 
     #[test]
+    fn a_new_server_is_up_at_its_first_pass_and_down_only_after_fall_failures() {
+        let run = |outcomes: &[bool]| {
+            let health = Health::new(State::Unchecked);
+            Vec::from_iter(outcomes.iter().map(|&it| check(&health, it)))
+        };
+        assert_eq!(run(&[true]), [Some(Up)]);
+        assert_eq!(run(&[false, false, true]), [Some(FirstCheckFailed), None, Some(Up)]);
+        assert_eq!(
+            run(&[false, false, false, true, true]),
+            [Some(FirstCheckFailed), None, Some(Down), None, Some(Up)]
+        );
+    }
+
+    #[test]
     fn with_checks_a_connect_does_not_bring_a_server_back() {
-        let (health, checks) = (Health::default(), HealthOptions { fall: 1, ..Default::default() });
+        let (health, checks) =
+            (Health::new(State::Up), HealthOptions { fall: 1, ..Default::default() });
         assert_eq!(health.connect_failed(&refused(), Some(&checks)), Some(Down));
         assert_eq!((health.answered(Some(&checks)), health.is_up()), (None, false));
     }
 
     #[test]
     fn nothing_brings_back_a_server_that_is_held_down() {
-        let health = Health::default();
+        let health = Health::new(State::Up);
         let hold = health.hold_down();
         assert_eq!(health.eject(&refused()), Some(Down));
         assert_eq!([health.answered(None), health.readmit()], [None; 2]);
@@ -240,7 +331,7 @@ mod tests {
 
     #[test]
     fn a_readmitted_server_is_ejected_by_its_next_failure() {
-        let health = Health::default();
+        let health = Health::new(State::Up);
         let fail = || health.connect_failed(&refused(), None);
         assert_eq!([fail(), fail(), fail()], [None, None, Some(Down)]);
         assert_eq!([health.readmit(), fail()], [Some(Up), Some(Down)]);

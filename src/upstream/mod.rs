@@ -2,9 +2,11 @@
 
 mod balancer;
 mod carbon_ring;
+mod check;
 mod connect;
 mod disconnect;
 mod dry_run;
+mod failover;
 mod frame_encoder;
 mod gauge;
 mod hashing;
@@ -17,24 +19,29 @@ pub mod monitor;
 mod network;
 mod options;
 mod pool;
-mod probe;
+mod pool_state;
 pub mod requests;
 mod ring;
 mod schedule;
 pub mod send;
 mod server;
 mod server_list;
+mod server_options;
+mod snapshot;
 pub mod spool;
 
+pub use check::{CheckAddress, CheckProtocol, Exchange, HealthOptions, Progress};
 pub use connect::dial::ConnectHandle;
 pub use connect::search::{Connection, connect};
 pub use dry_run::DryRun;
 pub use key::{HashTag, Key};
 pub use network::Network;
 pub use options::{
-    Balance, Failback, HealthOptions, OnDown, ProxyVersion, QueuePolicy, Ring, ServerOptions,
-    Unavailable, UpstreamOptions,
+    AllDown, Balance, Failback, OnDown, OnRemove, ProxyVersion, QueuePolicy, Ring, Unavailable,
+    UpstreamOptions,
 };
 pub use pool::Pool;
+pub use pool_state::{Mode, PoolState};
 pub use server::Server;
 pub use server_list::{Member, ServerProtocol};
+pub use server_options::ServerOptions;

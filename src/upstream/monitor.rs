@@ -5,12 +5,14 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::check::probe::probe;
 use super::connect::dial::is_shortage;
-use super::health::{FIRST_BACKOFF, LONGEST_BACKOFF, Transition};
-use super::options::UpstreamOptions;
-use super::pool::Pool;
-use super::probe::probe;
+use super::health::{FIRST_BACKOFF, LONGEST_BACKOFF, State, Transition};
+use super::options::{AllDown, UpstreamOptions};
+use super::pool::{Pool, Watchers};
+
 use super::server::Server;
+use super::server_list::ServerList;
 use crate::engine::{EventLoop, Repeat};
 
 /// Starts the timers that the pool's present options call for. They stop when it gets other options.
@@ -23,6 +25,7 @@ pub fn start(pool: &Arc<Pool>) {
         }
         match &options.health {
             Some(checks) => {
+                event_loop.local::<Watchers>().monitor.set(Some(check_new));
                 repeat(event_loop, &pool, &options, Repeat::FixedRate(checks.interval.0), check_all)
             }
             None => pool.members().iter().for_each(|member| {
@@ -98,20 +101,48 @@ fn repeat(
 }
 
 fn check_all(event_loop: &mut EventLoop, pool: &Arc<Pool>) {
+    check(event_loop, pool, &|_| true);
+}
+
+/// A server that DNS adds must not wait for the next round.
+fn check_new(event_loop: &mut EventLoop, pool: &Arc<Pool>) {
+    check(event_loop, pool, &|server| server.health.state() == State::Unchecked);
+}
+
+fn check(event_loop: &mut EventLoop, pool: &Arc<Pool>, is_due: &dyn Fn(&Arc<Server>) -> bool) {
     let server_list = pool.server_list();
     let Some(checks) = &server_list.options.health else { return };
     for (index, member) in server_list.members.iter().enumerate() {
-        if !member.server.health.begin_check() {
+        if !is_due(&member.server) || !member.server.health.begin_check() {
             continue;
         }
-        let (checked, server) = (pool.clone(), member.server.clone());
-        probe(event_loop, pool, &server_list, index, checks.timeout.0, move |_, outcome| {
-            match &outcome {
-                Err(error) if is_shortage(error) => server.health.abandon_check(),
-                _ => checked.note_check(&server, &outcome),
-            }
-        });
+        let (pool, server, begun) = (pool.clone(), member.server.clone(), server_list.clone());
+        probe(
+            event_loop,
+            &pool.clone(),
+            &server_list,
+            index,
+            checks.timeout.0,
+            move |event_loop, outcome| {
+                if is_outdated(&begun, index, &pool.server_list()) {
+                    server.health.abandon_check();
+                    check(event_loop, &pool, &|other| Arc::ptr_eq(other, &server));
+                } else if outcome.as_ref().is_err_and(is_shortage) {
+                    server.health.abandon_check();
+                } else {
+                    pool.note_check(&server, &outcome);
+                }
+            },
+        );
     }
+}
+
+/// Whether a reload has changed what is asked of a member, or where, since its check began.
+fn is_outdated(begun: &ServerList, member: usize, now: &ServerList) -> bool {
+    let member = &begun.members[member];
+    let same = now.position_of(member.server.identity()).map(|at| &now.members[at]);
+    begun.options.health != now.options.health
+        || same.is_some_and(|it| it.check_address != member.check_address)
 }
 
 /// Without active checks, finds out when an ejected server is back. It makes a connect of its own:
@@ -135,7 +166,8 @@ fn retry_later(
         };
         let server_list = pool.server_list();
         let Some(member) = server_list.position(&server) else { return };
-        if server_list.members.len() == 1 && !options.is_datagram() && server.group.size() == 0 {
+        let is_tried = server_list.members.len() == 1 && options.all_down() == AllDown::Try;
+        if is_tried && !options.is_datagram() && server.group.size() == 0 {
             // Every new client and every lost link tries a lone server anyway. An open link does not.
             return retry_later(event_loop, &pool, &server, &options, LONGEST_BACKOFF);
         }

@@ -1,20 +1,16 @@
 //! The keys of `[upstream.NAME]`, all but `pipeline`.
 
-use std::borrow::Cow;
-use std::fmt;
-
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde::de::value::MapAccessDeserializer;
-use serde::de::{self, MapAccess, Visitor};
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer};
 
-use super::carbon_ring::CarbonNode;
+use super::check::HealthOptions;
 use super::key::{HashTag, Key};
 use super::requests::RequestOptions;
+use super::server_options::ServerOptions;
 use super::spool::SpoolOptions;
 use crate::engine::MAX_DATAGRAM;
 use crate::values::{
-    Address, ByteString, Endpoint, GIB, List, MIB, Period, Size, SocketOptions, Timeout, choice,
+    Address, Endpoint, GIB, List, MIB, Period, Size, SocketOptions, Timeout, choice,
     expand_variables, non_empty, parse_text, size_within, within,
 };
 
@@ -40,11 +36,16 @@ pub struct UpstreamOptions {
     /// What `balance = "hash"` does with the keys of a server that is down. With `redis_key` or
     /// a `ring` of Graphite or twemproxy it is `queue` unless set.
     pub unavailable: Unavailable,
-    /// Whether traffic leaves the backups once a primary server is up again.
+    /// Whether traffic returns after a failover, once the server that it left is up again.
     pub failback: Failback,
     /// What happens to the connections of a server that is ejected.
     pub on_down: OnDown,
-    /// How long one attempt to connect may take.
+    /// What happens to the clients of a server that a reload or DNS removes, with `per = "connection"`.
+    pub on_remove: OnRemove,
+    /// What happens to new clients while no server is up. If unset, it is `refuse` with a
+    /// `health.protocol`, and otherwise `try`.
+    pub all_down: Option<AllDown>,
+    /// How long one attempt to connect may take, and how long a client waits for a server to take it.
     pub connect_timeout: Timeout,
     /// Active health checks. Without them, only failed connects eject a server.
     pub health: Option<HealthOptions>,
@@ -91,6 +92,8 @@ impl Default for UpstreamOptions {
             unavailable: Unavailable::default(),
             failback: Failback::default(),
             on_down: OnDown::default(),
+            on_remove: OnRemove::default(),
+            all_down: None,
             connect_timeout: Timeout::seconds(5),
             health: None,
             dns_refresh: Period::seconds(30),
@@ -122,6 +125,16 @@ impl UpstreamOptions {
     /// Whether a frame goes to several servers, each of which has a copy that no other may get.
     pub(super) fn makes_copies(&self) -> bool {
         self.balance == Balance::All || self.replicas > 1
+    }
+
+    pub fn all_down(&self) -> AllDown {
+        let has_protocol = self.health.as_ref().is_some_and(|health| health.protocol.is_some());
+        self.all_down.unwrap_or(if has_protocol { AllDown::Refuse } else { AllDown::Try })
+    }
+
+    /// The HTTP proxy through which `address` is reached. It resolves the name.
+    pub(super) fn proxy_for(&self, address: &Address) -> Option<&Endpoint> {
+        self.via.as_ref().filter(|_| address.is_tcp())
     }
 
     /// Whether the servers are UDP.
@@ -157,6 +170,8 @@ choice! {
         Hash = "hash",
         /// Each frame to every server.
         All = "all",
+        /// The first server that is up, in the order of `servers`.
+        First = "first",
     }
 }
 
@@ -210,11 +225,13 @@ choice! {
 choice! {
     #[derive(Default)]
     pub enum Failback {
-        /// Traffic returns as soon as a primary server is up.
+        /// Traffic returns as soon as an earlier server is up.
         #[default]
         Auto = "auto",
-        /// Traffic stays on the backups until a reload.
+        /// Traffic stays until a reload or `pipewright failback`, or until its servers are down too.
         Manual = "manual",
+        /// Traffic returns only on `pipewright failback`.
+        Never = "never",
     }
 }
 
@@ -230,154 +247,30 @@ choice! {
 }
 
 choice! {
+    #[derive(Default)]
+    pub enum OnRemove {
+        /// The connections stay open.
+        #[default]
+        Keep = "keep",
+        /// The connections are closed.
+        Close = "close",
+    }
+}
+
+choice! {
+    pub enum AllDown {
+        /// They are closed, and requests fail.
+        Refuse = "refuse",
+        /// Each server is tried anyway.
+        Try = "try",
+    }
+}
+
+choice! {
     pub enum ProxyVersion {
         /// The text header.
         V1 = "v1",
         /// The binary header.
         V2 = "v2",
-    }
-}
-
-/// Checks that each server is up.
-#[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct HealthOptions {
-    /// The time between checks.
-    pub interval: Period,
-    /// How long one check may take.
-    pub timeout: Period,
-    /// How many good checks in a row bring a server back.
-    #[serde(deserialize_with = "within::<1, 1000, _, _>")]
-    pub rise: u32,
-    /// How many failed checks or connects in a row eject a server.
-    #[serde(deserialize_with = "within::<1, 1000, _, _>")]
-    pub fall: u32,
-    /// Bytes to send once connected.
-    #[serde(deserialize_with = "non_empty::<ByteString, _, _, _>")]
-    pub send: Option<ByteString>,
-    /// Bytes that the reply must contain.
-    #[serde(deserialize_with = "non_empty::<ByteString, _, _, _>")]
-    pub expect: Option<ByteString>,
-}
-
-impl Default for HealthOptions {
-    fn default() -> Self {
-        let (interval, timeout) = (Period::seconds(2), Period::seconds(1));
-        Self { interval, timeout, rise: 2, fall: 3, send: None, expect: None }
-    }
-}
-
-/// One entry of `servers`.
-#[derive(Clone, Debug, PartialEq)]
-pub struct ServerOptions {
-    pub address: Address,
-    pub name: Option<String>,
-    pub instance: Option<String>,
-    pub weight: u32,
-    pub backup: bool,
-    pub expand: bool,
-    written: String,
-}
-
-impl ServerOptions {
-    /// A server with the default options, at an address whose variables are already expanded.
-    pub fn parse(written: &str) -> Result<Self, String> {
-        let address: Address = written.parse()?;
-        address.endpoint().map(Endpoint::check_dialable).transpose()?;
-        let written = written.into();
-        let (name, instance) = (None, None);
-        Ok(Self { address, name, instance, weight: 1, backup: false, expand: false, written })
-    }
-
-    /// The server's identity in hashing, logs and metrics: its name, or else its address as
-    /// written.
-    pub fn identity(&self) -> &str {
-        self.name.as_deref().unwrap_or(&self.written)
-    }
-
-    /// The server on Graphite's rings. `address` differs from its own if `expand` found it.
-    pub fn carbon_node(&self, address: &Address) -> CarbonNode {
-        let found =
-            address.endpoint().map(Endpoint::to_string).filter(|_| *address != self.address);
-        let text = found.as_deref().unwrap_or(&self.written);
-        // Carbon hashes the host as it is spelt, with its letter case and an IPv6 address's zeros.
-        let (host, port) = match (address.endpoint(), text.rsplit_once(':')) {
-            (Some(endpoint), Some((host, _))) => {
-                (host.rsplit('/').next().unwrap_or(host).trim_matches(['[', ']']), endpoint.port)
-            }
-            _ => (text, 0),
-        };
-        let instance = self.instance.clone().or_else(|| self.name.clone());
-        CarbonNode { host: host.into(), port, instance }
-    }
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(inline)]
-struct ServerTable {
-    /// Where the server listens.
-    #[serde(deserialize_with = "plain_server")]
-    #[schemars(with = "Address")]
-    address: ServerOptions,
-    /// The server's identity in hashing, logs and metrics. If unset, it is the address as written.
-    name: Option<String>,
-    /// Carbon's instance, for Graphite's rings. If unset, it is `name`, or else there is none.
-    instance: Option<String>,
-    /// The server's share of the traffic, relative to the other weights.
-    #[serde(default = "one", deserialize_with = "within::<1, 1000, _, _>")]
-    weight: u32,
-    /// The server gets traffic only when all servers that are not backups are ejected.
-    #[serde(default)]
-    backup: bool,
-    /// Treats each address that the host name resolves to as a separate server.
-    #[serde(default)]
-    expand: bool,
-}
-
-fn one() -> u32 {
-    1
-}
-
-fn plain_server<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ServerOptions, D::Error> {
-    parse_text(deserializer, "an address such as \"10.0.0.1:8080\"", |text| {
-        ServerOptions::parse(&expand_variables(text)?)
-    })
-}
-
-impl<'de> Deserialize<'de> for ServerOptions {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct AddressOrTable;
-
-        impl<'de> Visitor<'de> for AddressOrTable {
-            type Value = ServerOptions;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("an address such as \"10.0.0.1:8080\", or a table with `address`")
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<ServerOptions, E> {
-                plain_server(de::IntoDeserializer::into_deserializer(text))
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<ServerOptions, A::Error> {
-                let ServerTable { address, name, instance, weight, backup, expand } =
-                    ServerTable::deserialize(MapAccessDeserializer::new(table))?;
-                Ok(ServerOptions { name, instance, weight, backup, expand, ..address })
-            }
-        }
-
-        deserializer.deserialize_any(AddressOrTable)
-    }
-}
-
-impl JsonSchema for ServerOptions {
-    fn schema_name() -> Cow<'static, str> {
-        "Server".into()
-    }
-
-    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
-        let forms = [Address::json_schema(generator), ServerTable::json_schema(generator)];
-        json_schema!({ "anyOf": forms })
     }
 }

@@ -13,23 +13,27 @@ use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
+use super::check::Outcome;
 use super::connect::resolve::HostName;
-use super::disconnect::{close_connections, close_moved_sessions, to_close};
+use super::disconnect::{close_connections, close_moved, to_close};
 use super::gauge::Gauge;
 use super::health::Transition;
 use super::network::Network;
-use super::options::UpstreamOptions;
+use super::options::{OnRemove, UpstreamOptions};
+use super::pool_state::{Mode, PoolState};
 use super::server::Server;
-use super::server_list::{HealthSnapshot, Member, ServerList, ServerProtocol};
+use super::server_list::{Member, ServerList, ServerProtocol};
+use super::snapshot::HealthSnapshot;
 use super::spool::{Account, Spool};
 use crate::engine::EventLoop;
-use crate::stats::{Counters, Stat};
+use crate::stats::{CloseReason, Counters, Stat};
 
 /// Tells the users of pools on one loop that one has changed.
 #[derive(Default)]
 pub(super) struct Watchers {
     pub senders: Cell<Option<Notify>>,
     pub dispatchers: Cell<Option<Notify>>,
+    pub monitor: Cell<Option<Notify>>,
 }
 
 type Notify = fn(&mut EventLoop, &Arc<Pool>);
@@ -75,7 +79,10 @@ impl Pool {
             unassigned: Arc::default(),
             mirrored: Arc::default(),
             network: network.clone(),
-            snapshot: ArcSwap::from_pointee(HealthSnapshot::new(Arc::new(server_list), false)),
+            snapshot: ArcSwap::from_pointee(HealthSnapshot::new(
+                Arc::new(server_list),
+                PoolState::default(),
+            )),
             spool: ArcSwapOption::empty(),
             former_spool: ArcSwap::default(),
             turn: 0.into(),
@@ -88,6 +95,11 @@ impl Pool {
         })
     }
 
+    /// Takes up the state of an earlier process. Call it before [`Self::configure`].
+    pub fn restore(&self, saved: PoolState) {
+        self.snapshot.store(HealthSnapshot::new(self.server_list(), saved).into());
+    }
+
     /// Takes new settings, and looks up their host names.
     pub fn configure(
         self: &Arc<Self>,
@@ -96,11 +108,12 @@ impl Pool {
     ) {
         let options = Arc::new(options.clone());
         self.change(|snapshot| {
-            snapshot.failed_back(Arc::new(ServerList::new(
-                options.clone(),
-                protocol,
-                Some(&snapshot.server_list),
-            )))
+            let server_list =
+                ServerList::new(options.clone(), protocol, Some(&snapshot.server_list));
+            if options.health.is_none() {
+                server_list.members.iter().for_each(|member| member.server.health.end_checks());
+            }
+            snapshot.reloaded(server_list.into())
         });
         // The lookups start here and not in the timer, so that the first client finds a lookup to wait for.
         self.refresh_names();
@@ -131,30 +144,78 @@ impl Pool {
         self.snapshot.load().on_backups
     }
 
-    /// Moves traffic back from the backups, if a primary server is up.
-    pub fn fail_back(self: &Arc<Self>) {
-        if self.is_on_backups() {
-            self.change(|snapshot| snapshot.failed_back(snapshot.server_list.clone()));
+    /// The servers that have the traffic after a failover. Empty if there has been none.
+    pub fn failed_over_to(&self) -> Vec<String> {
+        let snapshot = self.snapshot.load();
+        let members = snapshot
+            .server_list
+            .members
+            .iter()
+            .filter(|it| it.tier > 0 && it.tier == snapshot.tier());
+        members.map(|member| member.server.identity().into()).collect()
+    }
+
+    /// Ends a failover. False if no earlier server is up and enabled, and then nothing changes.
+    pub fn fail_back(self: &Arc<Self>) -> bool {
+        let mut has_moved = false;
+        self.change(|snapshot| {
+            let next = snapshot.failed_back();
+            has_moved = next.is_some();
+            next.unwrap_or_else(|| snapshot.renewed())
+        });
+        has_moved
+    }
+
+    /// A reload has left its settings as they were.
+    pub fn note_reload(self: &Arc<Self>) {
+        if self.snapshot.load().tier() > 0 {
+            self.change(|snapshot| snapshot.reloaded(snapshot.server_list.clone()));
         }
     }
 
-    /// A client has connected to `member`. If every server is down, traffic now stays with the backups
-    /// if that member is one, and otherwise with the primary servers.
-    pub(super) fn follow_last_resort(self: &Arc<Self>, member: &Member) {
-        let moves = |snapshot: &HealthSnapshot| {
-            snapshot.is_all_down() && snapshot.on_backups != member.backup
+    pub fn set_mode(self: &Arc<Self>, identities: &[String], mode: Mode) {
+        for server in identities {
+            tracing::info!(upstream = self.name, server, "server is {}", mode.name());
+        }
+        self.change(|snapshot| snapshot.with_mode(identities, mode));
+    }
+
+    /// What outlives a restart.
+    pub fn state(&self) -> PoolState {
+        self.snapshot.load().state()
+    }
+
+    /// A client has connected to `server`. If every server is down, traffic now stays with its tier.
+    pub(super) fn follow_last_resort(self: &Arc<Self>, server: &Arc<Server>, hint: usize) {
+        let new_tier = |snapshot: &HealthSnapshot| {
+            let member = snapshot.find(server, hint).filter(|&at| snapshot.is_last_resort(at))?;
+            Some(snapshot.server_list.members[member].tier).filter(|&tier| tier != snapshot.tier())
         };
-        if moves(&self.snapshot.load()) {
+        if new_tier(&self.snapshot.load()).is_some() {
             self.change(|snapshot| {
-                let on_backups = if moves(snapshot) { member.backup } else { snapshot.on_backups };
-                HealthSnapshot::new(snapshot.server_list.clone(), on_backups)
+                new_tier(snapshot)
+                    .map_or_else(|| snapshot.renewed(), |tier| snapshot.moved_to(tier))
             });
         }
     }
 
-    /// The config no longer has this pool. Its remaining clients keep its last servers.
+    /// The config no longer has this pool. Its remaining clients keep its last servers, unless
+    /// `on_remove` closes them.
     pub fn remove(&self) {
         self.is_removed.store(true, Relaxed);
+        let server_list = self.server_list();
+        if server_list.options.on_remove == OnRemove::Close {
+            self.network.workers.broadcast(move |event_loop| {
+                for member in &server_list.members {
+                    close_connections(event_loop, &member.server, CloseReason::ServerRemoved);
+                }
+            });
+        }
+    }
+
+    pub fn members_with_modes(&self) -> Vec<(Member, Mode)> {
+        let snapshot = self.snapshot.load();
+        snapshot.server_list.members.iter().cloned().zip(snapshot.modes.iter().copied()).collect()
     }
 
     pub fn members(&self) -> Vec<Member> {
@@ -230,9 +291,7 @@ impl Pool {
         name.refresh(&self.network.resolver, move || {
             pool.renew_server_list();
             let server_list = pool.server_list();
-            pool.network
-                .workers
-                .broadcast(move |event_loop| close_moved_sessions(event_loop, &server_list));
+            pool.network.workers.broadcast(move |event_loop| close_moved(event_loop, &server_list));
         });
     }
 
@@ -241,7 +300,7 @@ impl Pool {
             let ServerList { options, protocol, .. } = &*snapshot.server_list;
             let server_list =
                 ServerList::new(options.clone(), protocol.clone(), Some(&snapshot.server_list));
-            HealthSnapshot::new(Arc::new(server_list), snapshot.on_backups)
+            snapshot.with_servers(server_list.into())
         });
     }
 
@@ -309,7 +368,7 @@ impl Pool {
         transition
     }
 
-    pub(super) fn note_check(self: &Arc<Self>, server: &Arc<Server>, outcome: &io::Result<()>) {
+    pub(super) fn note_check(self: &Arc<Self>, server: &Arc<Server>, outcome: &Outcome) {
         // A reload may have removed `health` since the check began, and then nothing would undo a failure.
         let Some(checks) = &self.server_list().options.health else {
             return server.health.abandon_check();
@@ -344,12 +403,16 @@ impl Pool {
         match transition {
             None => return,
             Some(Transition::Up) => tracing::info!(upstream, server = name, "server is up"),
+            Some(Transition::FirstCheckFailed) => {
+                let error = server.health.last_check();
+                tracing::info!(upstream, server = name, error, "server has failed its first check")
+            }
             Some(Transition::Down) => {
                 let error = server.health.last_error();
                 tracing::warn!(upstream, server = name, error, "server is down")
             }
         }
-        self.change(|before| HealthSnapshot::new(before.server_list.clone(), before.on_backups));
+        self.change(HealthSnapshot::renewed);
     }
 
     fn change(self: &Arc<Self>, next: impl FnOnce(&HealthSnapshot) -> HealthSnapshot) {
@@ -359,16 +422,25 @@ impl Pool {
         if after.on_backups != before.on_backups {
             let to = if after.on_backups { "to the backups" } else { "back from the backups" };
             tracing::warn!(upstream = self.name, "traffic moves {to}");
+        } else if let Some(leader) =
+            after.balancer.indexes().next().filter(|_| after.tier() != before.tier())
+        {
+            let server = after.server_list.members[leader].server.identity();
+            tracing::warn!(upstream = self.name, server, "traffic goes to this server now");
         }
+        let has_new_state = before.state() != after.state();
         let closing = to_close(&before, &after);
         self.snapshot.store(after);
         self.version.fetch_add(1, Release);
+        self.network.on_state_change.get().filter(|_| has_new_state).inspect(|notify| notify());
         let pool = self.clone();
         self.network.workers.broadcast(move |event_loop| {
-            closing.iter().for_each(|server| close_connections(event_loop, server));
+            closing
+                .iter()
+                .for_each(|(server, reason)| close_connections(event_loop, server, *reason));
             let watchers = event_loop.local::<Watchers>();
-            for notify in [watchers.senders.get(), watchers.dispatchers.get()].into_iter().flatten()
-            {
+            let Watchers { senders, dispatchers, monitor } = &*watchers;
+            for notify in [senders, dispatchers, monitor].into_iter().filter_map(Cell::get) {
                 notify(event_loop, &pool);
             }
         });

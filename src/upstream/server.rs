@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use super::gauge::Gauge;
-use super::health::Health;
+use super::health::{Health, State};
 use super::requests::RequestStats;
 use crate::engine::ChannelGroup;
 use crate::stats::Counters;
@@ -29,7 +29,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub(super) fn new(identity: &str, address: Address) -> Arc<Self> {
+    pub(super) fn new(identity: &str, address: Address, state: State) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             serial: NEXT.fetch_add(1, Relaxed),
@@ -38,7 +38,7 @@ impl Server {
             group: ChannelGroup::new(identity, Arc::default()),
             queued: Arc::default(),
             unacknowledged: Arc::default(),
-            health: Health::default(),
+            health: Health::new(state),
             first_address: 0.into(),
             last_address: 0.into(),
         })

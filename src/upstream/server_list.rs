@@ -1,19 +1,22 @@
-//! A pool's settings and members at one moment, and which of them serve.
+//! A pool's settings and members at one moment.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::net::{IpAddr, SocketAddr};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::balancer::{Balancer, Candidate, Strategy};
+use super::balancer::{Candidate, Strategy};
 use super::carbon_ring::CarbonRing;
 use super::connect::resolve::HostName;
 use super::hashing::HashNode;
+use super::health::State;
 use super::ketama::{Ketama, KetamaNode};
-use super::options::{Failback, Ring, ServerOptions, UpstreamOptions};
+use super::options::{Balance, Ring, UpstreamOptions};
+use super::pool_state::ActiveTier;
 use super::ring::ForeignRing;
 use super::server::Server;
+use super::server_options::ServerOptions;
 use crate::engine::{Bootstrap, Encoder, FramingId, Pipeline, Profile, StreamOptions};
 use crate::protocol::PayloadRules;
 use crate::values::{Address, Endpoint, Host};
@@ -45,6 +48,11 @@ pub struct Member {
     pub server: Arc<Server>,
     pub weight: u32,
     pub backup: bool,
+    pub max_connections: Option<u32>,
+    /// Its place in the order of failover.
+    pub(super) tier: usize,
+    /// Where it is checked, if that is not where its traffic goes.
+    pub(super) check_address: Option<Address>,
     /// The host name that its address comes from.
     pub(super) name: Option<Arc<HostName>>,
     pub(super) hash_node: HashNode,
@@ -56,6 +64,8 @@ pub struct ServerList {
     pub protocol: Option<ServerProtocol>,
     pub members: Vec<Member>,
     pub names: HashMap<String, Arc<HostName>>,
+    /// Whether any member has `max_connections`.
+    pub has_caps: bool,
     /// The members' positions, by their identities.
     positions: HashMap<String, usize>,
     /// That of the primary servers, and that of the backups.
@@ -76,17 +86,21 @@ impl ServerList {
         protocol: Option<ServerProtocol>,
         previous: Option<&Self>,
     ) -> Self {
-        let dialled: Vec<&Endpoint> = match &options.via {
-            // The proxy resolves the servers' names.
-            Some(proxy) => vec![proxy],
-            None => options.servers.iter().filter_map(|server| server.address.endpoint()).collect(),
-        };
+        let checked = options
+            .servers
+            .iter()
+            .filter_map(|it| options.health.as_ref()?.address_for(&it.address, it.health_port));
+        let addresses = Vec::from_iter(
+            options.servers.iter().map(|server| server.address.clone()).chain(checked),
+        );
+        let dialled = addresses
+            .iter()
+            .filter_map(|address| options.proxy_for(address).or(address.endpoint()));
         let keep_or_make = |host: &String| {
             let known = previous.and_then(|previous| previous.names.get(host).cloned());
             (host.clone(), known.unwrap_or_else(|| HostName::new(host)))
         };
-        let names: HashMap<_, _> =
-            dialled.into_iter().filter_map(host_name).map(keep_or_make).collect();
+        let names: HashMap<_, _> = dialled.filter_map(host_name).map(keep_or_make).collect();
 
         let known =
             previous.iter().flat_map(|previous| &previous.members).map(|member| &member.server);
@@ -99,7 +113,8 @@ impl ServerList {
                 written.address.endpoint().and_then(host_name).and_then(|host| names.get(host));
             for (identity, address) in expand(written, &names) {
                 let kept = known.get(&(identity.as_str(), &address)).map(|&server| server.clone());
-                let server = kept.unwrap_or_else(|| Server::new(&identity, address));
+                let state = if options.health.is_some() { State::Unchecked } else { State::Up };
+                let server = kept.unwrap_or_else(|| Server::new(&identity, address, state));
                 // Two names may resolve to one address.
                 if let Entry::Vacant(position) = positions.entry(identity) {
                     position.insert(members.len());
@@ -108,6 +123,12 @@ impl ServerList {
                 }
             }
         }
+        if options.balance == Balance::First {
+            let mut order = Vec::from_iter(&mut members);
+            order.sort_by_key(|member| member.backup);
+            order.into_iter().enumerate().for_each(|(tier, member)| member.tier = tier);
+        }
+        let has_caps = members.iter().any(|member| member.max_connections.is_some());
         let ring = |backup| {
             let nodes =
                 nodes.iter().enumerate().filter(|&(index, _)| members[index].backup == backup);
@@ -124,7 +145,28 @@ impl ServerList {
             Some(Arc::new(ring))
         };
         let rings = [false, true].map(ring);
-        Self { options, protocol, members, names, positions, rings }
+        Self { options, protocol, members, names, has_caps, positions, rings }
+    }
+
+    pub(super) fn active_tier(&self, tier: usize) -> ActiveTier {
+        let members = self.members.iter().filter(|member| member.tier == tier);
+        ActiveTier {
+            tier,
+            addresses: members.map(|member| member.server.address.to_string()).collect(),
+        }
+    }
+
+    /// The tier in which the servers of `active` are now. If none is left, it is the same tier or the last.
+    pub(super) fn tier_of(&self, active: &ActiveTier) -> usize {
+        let addresses: HashSet<_> = active.addresses.iter().collect();
+        let kept = self
+            .members
+            .iter()
+            .filter(|member| addresses.contains(&member.server.address.to_string()));
+        let last = self.members.iter().map(|member| member.tier).max().unwrap_or_default();
+        kept.map(|member| member.tier)
+            .max_by_key(|&tier| (tier == active.tier, tier))
+            .unwrap_or(active.tier.min(last))
     }
 
     pub(super) fn strategy(&self, on_backups: bool) -> Strategy {
@@ -191,6 +233,11 @@ fn expand(
 }
 
 impl Member {
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.max_connections.is_some_and(|most| self.server.group.size() >= most as usize)
+    }
+
     /// Whether its host name no longer has this address.
     pub(super) fn has_left(&self, address: IpAddr) -> bool {
         self.name.as_ref().is_some_and(|name| {
@@ -206,77 +253,22 @@ impl Member {
     ) -> Self {
         let profile = Profile::new(server.group.clone(), &options.socket, Some(CLOSING_TIMEOUT));
         let bootstrap = Bootstrap::new(profile).options(StreamOptions::from(&options.socket));
+        let checked = options
+            .health
+            .as_ref()
+            .and_then(|it| it.address_for(&server.address, written.health_port));
         Self {
+            check_address: checked.filter(|address| *address != server.address),
+            max_connections: written.max_connections,
+            tier: written.backup.into(),
             hash_node: HashNode::new(server.identity(), written.weight),
-            bootstrap: bootstrap.connect_timeout(options.connect_timeout.0),
+            bootstrap: bootstrap
+                .connect_timeout(options.connect_timeout.0)
+                .max_members(written.max_connections.map(|most| most as usize)),
             server,
             name,
             weight: written.weight,
             backup: written.backup,
         }
-    }
-}
-
-/// A server list, with its members' health taken into account.
-pub(super) struct HealthSnapshot {
-    pub server_list: Arc<ServerList>,
-    pub on_backups: bool,
-    /// For each member, whether it takes traffic.
-    pub serves: Vec<bool>,
-    /// Chooses among the members that serve.
-    pub balancer: Balancer,
-    whole_group: OnceLock<Balancer>,
-}
-
-impl HealthSnapshot {
-    pub fn new(server_list: Arc<ServerList>, was_on_backups: bool) -> Self {
-        let members = &server_list.members;
-        let up: Vec<bool> = members.iter().map(|member| member.server.is_up()).collect();
-        let any_up =
-            |backup| members.iter().zip(&up).any(|(member, &up)| up && member.backup == backup);
-        let on_backups = match (any_up(false), any_up(true)) {
-            (true, true) => was_on_backups && server_list.options.failback == Failback::Manual,
-            (false, false) => was_on_backups,
-            (_, backups) => backups,
-        };
-        let serves: Vec<bool> =
-            members.iter().zip(up).map(|(member, up)| up && member.backup == on_backups).collect();
-        let balancer = Balancer::new(
-            server_list.strategy(on_backups),
-            server_list.candidates(|index| serves[index]),
-        );
-        Self { server_list, on_backups, serves, balancer, whole_group: OnceLock::new() }
-    }
-
-    /// The snapshot after a reload. Traffic leaves the backups only if a primary server is up.
-    pub fn failed_back(&self, server_list: Arc<ServerList>) -> Self {
-        let next = Self::new(server_list, false);
-        let has_backups = next.server_list.members.iter().any(|member| member.backup);
-        let stays = self.on_backups && has_backups && next.is_all_down();
-        Self { on_backups: next.on_backups || stays, ..next }
-    }
-
-    /// Chooses among the primary servers or the backups, whichever have the traffic, up or not.
-    #[inline]
-    pub fn whole_group(&self) -> &Balancer {
-        self.whole_group.get_or_init(|| {
-            let is_in_group =
-                |index: usize| self.server_list.members[index].backup == self.on_backups;
-            Balancer::new(
-                self.server_list.strategy(self.on_backups),
-                self.server_list.candidates(is_in_group),
-            )
-        })
-    }
-
-    pub fn is_all_down(&self) -> bool {
-        self.balancer.is_empty()
-    }
-
-    /// Whether this server takes no traffic while others do.
-    pub fn is_replaced(&self, server: &Arc<Server>) -> bool {
-        let mut members = self.server_list.members.iter().zip(&self.serves);
-        !self.is_all_down()
-            && members.any(|(member, serves)| !serves && Arc::ptr_eq(&member.server, server))
     }
 }

@@ -10,73 +10,115 @@ use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::origin::Origin;
 use super::text::parse_text;
 
-/// Bytes, written as a string or as `{ hex = "1c 0d" }`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct ByteString(pub Bytes);
+const FORMS: &str = "a string, { hex = \"1c 0d\" }, { env = \"NAME\" } or { file = \"path\" }";
 
-#[derive(Deserialize, Serialize)]
-#[serde(deny_unknown_fields)]
-struct Hex {
-    #[serde(deserialize_with = "hex_digits", serialize_with = "hex_pairs")]
-    hex: Vec<u8>,
+/// Bytes, written as a string or as `{ hex = "1c 0d" }`, or read from the environment or a file.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub struct ByteString {
+    pub bytes: Bytes,
+    /// If it is set, the bytes may be secret, and this is shown in their place.
+    pub origin: Option<Box<Origin>>,
 }
 
-fn hex_digits<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+impl ByteString {
+    pub fn new(bytes: impl Into<Bytes>) -> Self {
+        Self { bytes: bytes.into(), origin: None }
+    }
+
+    /// `message` may quote the bytes, so secret ones get another that only says what they are not.
+    pub fn explain(&self, message: String, wanted: &str) -> String {
+        self.origin
+            .as_ref()
+            .map_or(message, |origin| format!("the value of {origin} is not {wanted}"))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Table {
+    #[serde(deserialize_with = "hex_digits")]
+    hex: Option<Vec<u8>>,
+    env: Option<String>,
+    file: Option<String>,
+}
+
+impl Table {
+    fn read(self) -> Result<ByteString, String> {
+        let has_origin = self.env.is_some() || self.file.is_some();
+        match (self.hex, Origin::one_of(self.env, self.file)) {
+            (Some(bytes), _) if !has_origin => Ok(ByteString::new(bytes)),
+            (None, Some(origin)) => {
+                Ok(ByteString { bytes: origin.read()?.into(), origin: Some(origin.into()) })
+            }
+            _ => Err(format!("bytes are {FORMS}")),
+        }
+    }
+}
+
+fn hex_digits<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Vec<u8>>, D::Error> {
     parse_text(deserializer, "hex digits in quotes, such as \"1c 0d\"", |text| {
         let groups: Result<Vec<_>, _> = text.split_whitespace().map(hex::decode).collect();
         groups
-            .map(|groups| groups.concat())
+            .map(|groups| Some(groups.concat()))
             .map_err(|_| format!("`{text}` is not pairs of hex digits, such as \"1c 0d\""))
     })
-}
-
-fn hex_pairs<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&hex::encode(bytes))
 }
 
 impl Deref for ByteString {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }
 
 impl AsRef<[u8]> for ByteString {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }
 
 impl fmt::Display for ByteString {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "\"{}\"", self.0.escape_ascii())
+        match &self.origin {
+            Some(origin) => write!(f, "{origin}"),
+            None => write!(f, "\"{}\"", self.escape_ascii()),
+        }
+    }
+}
+
+impl fmt::Debug for ByteString {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{self}")
     }
 }
 
 impl<'de> Deserialize<'de> for ByteString {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct TextOrHex;
+        struct TextOrTable;
 
-        impl<'de> Visitor<'de> for TextOrHex {
-            type Value = Vec<u8>;
+        impl<'de> Visitor<'de> for TextOrTable {
+            type Value = ByteString;
 
             fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a string, or bytes such as { hex = \"1c 0d\" }")
+                f.write_str(FORMS)
             }
 
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<u8>, E> {
-                Ok(text.into())
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<ByteString, E> {
+                Ok(ByteString::new(text.to_owned()))
             }
 
-            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Vec<u8>, A::Error> {
-                Ok(Hex::deserialize(MapAccessDeserializer::new(table))?.hex)
+            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<ByteString, A::Error> {
+                Table::deserialize(MapAccessDeserializer::new(table))?
+                    .read()
+                    .map_err(de::Error::custom)
             }
         }
 
-        deserializer.deserialize_any(TextOrHex).map(|bytes| Self(bytes.into()))
+        deserializer.deserialize_any(TextOrTable)
     }
 }
 
@@ -84,7 +126,7 @@ impl Serialize for ByteString {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match str::from_utf8(self) {
             Ok(text) => serializer.serialize_str(text),
-            Err(_) => Hex { hex: self.to_vec() }.serialize(serializer),
+            Err(_) => serializer.collect_map([("hex", hex::encode(self))]),
         }
     }
 }
@@ -102,8 +144,13 @@ impl JsonSchema for ByteString {
         json_schema!({
             "title": "bytes",
             "type": ["string", "object"],
-            "properties": { "hex": { "type": "string" } },
-            "required": ["hex"],
+            "properties": {
+                "hex": { "type": "string" },
+                "env": { "type": "string" },
+                "file": { "type": "string" },
+            },
+            "minProperties": 1,
+            "maxProperties": 1,
             "additionalProperties": false,
         })
     }

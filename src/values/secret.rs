@@ -1,12 +1,8 @@
 //! Passwords, which are never printed.
 
 use std::borrow::Cow;
-use std::fs::OpenOptions;
-use std::io::Read;
-use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::fmt;
 use std::sync::Arc;
-use std::{env, fmt};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::value::MapAccessDeserializer;
@@ -14,7 +10,7 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use subtle::ConstantTimeEq;
 
-use super::address::expand_variables;
+use super::origin::Origin;
 
 const LONGEST: usize = 4096;
 const FORMS: &str = "a string, { env = \"NAME\" } or { file = \"path\" }";
@@ -50,34 +46,18 @@ impl fmt::Debug for Secret {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Origin {
+struct Table {
     env: Option<String>,
     file: Option<String>,
 }
 
-impl Origin {
+impl Table {
     fn read(self) -> Result<Secret, String> {
-        match (self.env, self.file) {
-            (Some(name), None) => {
-                let value = env::var_os(&name);
-                let value = value.ok_or(format!("the environment variable `{name}` is not set"))?;
-                Secret::new(&value.into_vec())
-            }
-            (None, Some(path)) => {
-                Secret::new(without_editing_marks(&read_file(&expand_variables(&path)?)?))
-            }
-            _ => Err(format!("a password is {FORMS}")),
+        match Origin::one_of(self.env, self.file).ok_or(format!("a password is {FORMS}"))? {
+            origin @ Origin::Env(_) => Secret::new(&origin.read()?),
+            origin @ Origin::File(_) => Secret::new(without_editing_marks(&origin.read()?)),
         }
     }
-}
-
-fn read_file(path: &str) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    // Without the flag, a named pipe would hold up a reload for ever.
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    file.and_then(|file| file.take(2 * LONGEST as u64).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read `{path}`: {error}"))?;
-    Ok(bytes)
 }
 
 /// Editors and `echo` add a byte order mark or a line ending.
@@ -114,7 +94,7 @@ impl<'de> Deserialize<'de> for Secret {
             }
 
             fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Secret, A::Error> {
-                Origin::deserialize(MapAccessDeserializer::new(table))?
+                Table::deserialize(MapAccessDeserializer::new(table))?
                     .read()
                     .map_err(de::Error::custom)
             }

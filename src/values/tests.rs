@@ -83,7 +83,7 @@ fn sizes_are_binary_or_decimal() {
 
 #[test]
 fn one_value_serves_as_a_list_of_byte_strings() {
-    let expected = Ok(List(vec![ByteString(b"\x1c\r"[..].into())]));
+    let expected = Ok(List(vec![ByteString::new(&b"\x1c\r"[..])]));
     for toml in [r#""\u001c\r""#, "{ hex = '1c 0d' }", "[{ hex = '1C0D' }]"] {
         assert_eq!(read(toml), expected);
     }

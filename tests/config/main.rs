@@ -3,6 +3,8 @@
 mod commands;
 mod diagnostics;
 mod framers;
+mod health;
+mod include;
 mod mutations;
 mod pipelines;
 mod plan;

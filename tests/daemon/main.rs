@@ -1,5 +1,6 @@
 //! The daemon as a real process on real sockets, with one module for each topic.
 
+mod databases;
 mod frames;
 mod model;
 mod operating;

@@ -4,21 +4,21 @@ use std::fs;
 
 use tempfile::TempDir;
 
-use crate::proxying::helpers::{Program, launch_example, recipe_config, run};
+use crate::proxying::helpers::{Program, launch_example, port_of, recipe_config, run};
 use crate::requests::{config, line_from};
 use crate::support::*;
 
 const EXAMPLE: &str = include_str!("../../config/examples/redis-shards.toml");
 const RECIPE: &str = include_str!("../../docs/redis.md");
 
-struct Redis {
+pub struct Redis {
     port: Port,
     program: Option<Program>,
     dir: TempDir,
 }
 
 impl Redis {
-    fn start(options: &[&str]) -> Self {
+    pub fn start(options: &[&str]) -> Self {
         let mut redis = Self { port: Port::reserve(), program: None, dir: TempDir::new().unwrap() };
         redis.restart(options);
         redis
@@ -31,18 +31,14 @@ impl Redis {
             Some(Program::serving("redis-server", &[&own, options].concat(), &self.address()));
     }
 
-    fn address(&self) -> String {
+    pub fn address(&self) -> String {
         self.port.address()
     }
 }
 
-fn port_of(address: &str) -> &str {
-    address.rsplit(':').next().unwrap()
-}
-
 /// Runs redis-cli, and returns its output on one line.
 #[track_caller]
-fn cli(address: &str, words: &str) -> String {
+pub fn cli(address: &str, words: &str) -> String {
     let words = Vec::from_iter(
         ["-h", "127.0.0.1", "-p", port_of(address)].into_iter().chain(words.split(' ')),
     );

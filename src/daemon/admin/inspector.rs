@@ -7,14 +7,17 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 
+use super::maintenance;
 use super::operations::{Operations, ReloadError, TapOptions, TapStream};
-use super::report::{Connection, LoopStatus, Status};
+use super::report::{Connection, Failback, LoopStatus, ServerChange, Status};
 use super::status::{self, Inventory, ListenerEntry};
 use crate::daemon::logging::Logging;
 use crate::daemon::loops::{LOOP_TIMEOUT, Loops};
 use crate::daemon::requests::{ReloadOutcome, Requests};
+use crate::daemon::state_writer::StateWriter;
 use crate::engine::{CloseMode, Role};
 use crate::stats::CloseReason;
+use crate::upstream::Mode;
 use crate::values::unknown_name;
 
 /// A reload may wait for host names in `bind` to resolve.
@@ -32,6 +35,7 @@ pub struct Inspector {
     started: Instant,
     logging: Logging,
     requests: Arc<Requests>,
+    state: Arc<StateWriter>,
 }
 
 impl Inspector {
@@ -40,6 +44,7 @@ impl Inspector {
         config: String,
         logging: Logging,
         requests: Arc<Requests>,
+        state: Arc<StateWriter>,
     ) -> Arc<Self> {
         let (inventory, is_stopping, reloads_ok, reloads_failed) = Default::default();
         let started = Instant::now();
@@ -53,7 +58,17 @@ impl Inspector {
             started,
             logging,
             requests,
+            state,
         })
+    }
+
+    /// Waits until every loop has followed a change of the servers, and it is on disk.
+    fn settle<T>(&self, change: T) -> Result<T, String> {
+        self.loops.ask(|_| ());
+        self.state
+            .save()
+            .map(|()| change)
+            .map_err(|error| format!("it has taken effect, but a restart would undo it: {error}"))
     }
 
     pub fn stuck_loop(&self) -> Option<String> {
@@ -118,6 +133,14 @@ impl Operations for Inspector {
         outcome
             .recv_timeout(RELOAD_TIMEOUT)
             .unwrap_or_else(|_| failed("the daemon did not finish the reload; see its log"))
+    }
+
+    fn set_mode(&self, server: &str, mode: Mode) -> Result<ServerChange, String> {
+        self.settle(maintenance::set_mode(&self.inventory.load().pools, server, mode)?)
+    }
+
+    fn fail_back(&self, upstream: &str) -> Result<Failback, String> {
+        self.settle(maintenance::fail_back(&self.inventory.load().pools, upstream)?)
     }
 
     fn health(&self) -> Result<(), String> {

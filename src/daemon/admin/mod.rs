@@ -3,6 +3,7 @@
 pub mod control;
 pub(super) mod endpoints;
 pub(super) mod inspector;
+mod maintenance;
 pub mod metrics;
 pub mod operations;
 mod replies;

@@ -6,7 +6,8 @@ use std::sync::mpsc::Receiver;
 
 use serde::{Deserialize, Serialize};
 
-use super::report::{Connection, Status, Tapped};
+use super::report::{Connection, Failback, ServerChange, Status, Tapped};
+use crate::upstream::Mode;
 use crate::values::{Cidr, Pattern};
 
 /// Called on plain threads, several at once, and never on an event loop. A call may wait for the
@@ -22,6 +23,9 @@ pub trait Operations: Send + Sync {
     /// Returns notes for the operator, such as a change that needs a restart.
     fn reload(&self) -> Result<Vec<String>, ReloadError>;
 
+    /// `server` is `UPSTREAM/SERVER`.
+    fn set_mode(&self, server: &str, mode: Mode) -> Result<ServerChange, String>;
+    fn fail_back(&self, upstream: &str) -> Result<Failback, String>;
     /// The error says what is wrong.
     fn health(&self) -> Result<(), String>;
 
@@ -149,6 +153,14 @@ pub(crate) mod fake {
         fn reload(&self) -> Result<Vec<String>, ReloadError> {
             let error = self.reload_error.lock().unwrap().clone();
             error.map_or(Ok(vec!["worker_threads needs a restart".into()]), Err)
+        }
+
+        fn set_mode(&self, server: &str, _: Mode) -> Result<ServerChange, String> {
+            Err(format!("unknown server `{server}`"))
+        }
+
+        fn fail_back(&self, upstream: &str) -> Result<Failback, String> {
+            Err(format!("unknown upstream `{upstream}`"))
         }
 
         fn health(&self) -> Result<(), String> {

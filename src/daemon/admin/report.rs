@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::upstream::Mode;
+
 /// Counts by reason. Reasons become metric labels: use fixed words, never a peer's bytes.
 pub type Reasons = BTreeMap<String, u64>;
 
@@ -78,6 +80,8 @@ pub struct UpstreamStatus {
     /// Whether new traffic goes to the backups. Under manual failback, the servers' states do not
     /// show this.
     pub on_backups: bool,
+    /// The backups, or under `first` the later server, that have the traffic. Empty with no failover.
+    pub failed_over_to: Vec<String>,
     pub frames_received: u64,
     pub frames_written: u64,
     pub frames_queued: u64,
@@ -117,6 +121,14 @@ pub struct ServerStatus {
     pub name: String,
     pub address: String,
     pub state: ServerState,
+    /// How long it has had this `state`.
+    pub state_age_seconds: f64,
+    /// Whether it is new, and `down` only until its first checks decide.
+    pub checking: bool,
+    /// In plain words.
+    pub last_check: Option<String>,
+    pub mode: Mode,
+    pub max_connections: Option<u32>,
     pub backup: bool,
     pub weight: u32,
     pub connections_open: u64,
@@ -172,6 +184,21 @@ pub enum ServerState {
     #[default]
     Up,
     Down,
+}
+
+/// What `server drain`, `disable` or `enable` has changed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServerChange {
+    pub upstream: String,
+    pub servers: Vec<String>,
+    pub mode: Mode,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Failback {
+    pub upstream: String,
+    /// The servers that had the traffic. Empty if it had not failed over.
+    pub left: Vec<String>,
 }
 
 /// A client's connection or UDP session.

@@ -15,7 +15,7 @@ use crate::handlers::FrameDestination;
 use crate::handlers::route::RouteCounts;
 use crate::stats::{CloseReason, Counters, Dropped, Failure, Refusal, Stat};
 use crate::upstream::requests::{LATENCY_BOUNDS, RequestCounts};
-use crate::upstream::{Member, Pool};
+use crate::upstream::{Member, Mode, Pool};
 
 /// The state that a listener keeps across reloads, for as long as its name is in the config.
 pub struct ListenerState {
@@ -111,8 +111,11 @@ impl ListenerEntry {
 }
 
 pub fn upstream(pool: &Pool) -> UpstreamStatus {
-    let servers: Vec<_> =
-        pool.members().iter().map(|member| server(member, pool.takes_requests())).collect();
+    let servers: Vec<_> = pool
+        .members_with_modes()
+        .iter()
+        .map(|(member, mode)| server(member, *mode, pool.takes_requests()))
+        .collect();
     // Read written and dropped before received, so that the difference is never negative under
     // load.
     let (frames_written, frames_dropped) =
@@ -122,6 +125,7 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
     UpstreamStatus {
         name: pool.name.clone(),
         on_backups: pool.is_on_backups(),
+        failed_over_to: pool.failed_over_to(),
         frames_received,
         frames_written,
         frames_queued: frames_received
@@ -150,12 +154,21 @@ pub fn upstream(pool: &Pool) -> UpstreamStatus {
     }
 }
 
-fn server(Member { server, weight, backup, .. }: &Member, takes_requests: bool) -> ServerStatus {
+fn server(
+    Member { server, weight, backup, max_connections, .. }: &Member,
+    mode: Mode,
+    takes_requests: bool,
+) -> ServerStatus {
     let counters = server.counters();
     ServerStatus {
         name: server.identity().into(),
         address: server.address.to_string(),
         state: if server.is_up() { ServerState::Up } else { ServerState::Down },
+        state_age_seconds: server.health.age().as_secs_f64(),
+        checking: server.health.state().is_undecided(),
+        last_check: server.health.last_check(),
+        mode,
+        max_connections: *max_connections,
         backup: *backup,
         weight: *weight,
         connections_open: server.group.size() as u64,

@@ -92,9 +92,10 @@ impl Profile {
         })
     }
 
-    /// For channels that carry the frames of many clients. Their owner watches acknowledgements itself.
-    pub fn to_shared(&self) -> Arc<Self> {
-        Arc::new(Self { group: self.group.clone(), ack_timeout: None, is_shared: true, ..*self })
+    /// For channels that carry the frames of many clients. Their owner may watch acknowledgements itself.
+    pub fn to_shared(&self, keeps_ack_timeout: bool) -> Arc<Self> {
+        let ack_timeout = self.ack_timeout.filter(|_| keeps_ack_timeout);
+        Arc::new(Self { group: self.group.clone(), ack_timeout, is_shared: true, ..*self })
     }
 
     /// A profile for background channels, which are not configured, reported, or waited for at

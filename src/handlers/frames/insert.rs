@@ -69,9 +69,10 @@ fn template<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Part>, D::
         ("listener", Part::Listener),
     ];
 
-    let ByteString(text) = non_empty::<ByteString, _, _, _>(deserializer)?;
+    let written: ByteString = non_empty::<ByteString, _, _, _>(deserializer)?;
+    let text = &written.bytes;
     let (mut parts, mut rest) = (Vec::new(), 0);
-    for found in BRACED_WORD.captures_iter(&text) {
+    for found in BRACED_WORD.captures_iter(text) {
         let whole = found.get_match();
         parts.push(Part::Literal(text.slice(rest..whole.start())));
         parts.push(match found.get(1) {
@@ -79,7 +80,14 @@ fn template<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Part>, D::
             None => {
                 let word = String::from_utf8_lossy(&found[2]);
                 let field = choose("placeholder", &word, &fields, |(name, _)| name);
-                field.map_err(de::Error::custom)?.1.clone()
+                field
+                    .map_err(|why| {
+                        de::Error::custom(
+                            written.explain(why, "a text with only known placeholders"),
+                        )
+                    })?
+                    .1
+                    .clone()
             }
         });
         rest = whole.end();

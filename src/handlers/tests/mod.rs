@@ -29,7 +29,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn entries(pipeline: &str) -> Entries {
     let text = format!("pipeline = {pipeline}");
-    let (document, mut report) = (Document::parse(&text).unwrap(), Report::default());
+    let (document, mut report) = (Document::parse(&text, 0).unwrap(), Report::default());
     let list = document.root().get("pipeline").unwrap();
     let entries = PipelineReader::new(KINDS, &mut report).pipeline(list, Place::Listener);
     assert_eq!(report.errors().len(), 0, "{pipeline}");

@@ -45,8 +45,8 @@ fn table(routes: &[impl AsRef<str>]) -> Table {
         for word in route.as_ref().split_whitespace() {
             match word.split_once('=').unwrap() {
                 ("sni", name) => lists.0.push(name.parse().unwrap()),
-                ("alpn", name) => lists.1.push(ByteString(name.to_owned().into())),
-                ("prefix", bytes) => lists.2.push(ByteString(bytes.to_owned().into())),
+                ("alpn", name) => lists.1.push(ByteString::new(name.to_owned())),
+                ("prefix", bytes) => lists.2.push(ByteString::new(bytes.to_owned())),
                 (_, network) => lists.3.push(network.parse().unwrap()),
             }
         }

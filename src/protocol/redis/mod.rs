@@ -14,6 +14,7 @@ mod split;
 mod tests;
 mod transaction;
 
+pub use resp::command;
 pub use scanner::{Scanned, Scanner};
 
 use self::command::Command;

@@ -60,7 +60,7 @@ impl ConnectHandle {
         Rc::ptr_eq(&self.0, &other.0)
     }
 
-    fn is_cancelled(&self) -> bool {
+    pub(super) fn is_cancelled(&self) -> bool {
         self.0.is_cancelled.get()
     }
 }
@@ -96,8 +96,8 @@ pub struct Dial {
     /// `None` for a connection that is the daemon's own.
     pub client: Option<Client>,
     pub handle: ConnectHandle,
-    /// Whether to reach a UDP server over TCP, on the same port.
-    pub is_stream_to_udp: bool,
+    /// Replaces the server's own: for a check of another port, or a stream to a UDP server.
+    pub address: Option<Address>,
 }
 
 type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
@@ -133,18 +133,22 @@ impl Dial {
     }
 
     fn address(&self) -> &Address {
-        &self.server().address
+        self.address.as_ref().unwrap_or(&self.server().address)
+    }
+
+    fn proxy(&self) -> Option<&Endpoint> {
+        self.server_list.options.proxy_for(self.address())
     }
 
     fn endpoint(&self) -> Option<&Endpoint> {
-        self.server_list.options.via.as_ref().or(self.address().endpoint())
+        self.proxy().or(self.address().endpoint())
     }
 
     /// `None` when the addresses have run out. A name's addresses are counted from `first`.
     fn remote(&self, first: usize, position: usize) -> Option<io::Result<Remote>> {
         let transport = match self.address() {
             Address::Tcp(_) => Remote::Tcp,
-            Address::Udp(_) if self.is_stream_to_udp => Remote::Tcp,
+
             Address::Udp(_) => Remote::Udp,
             _ if position > 0 => return None,
             Address::Unix(address) => {
@@ -171,7 +175,7 @@ impl Dial {
                 let server = self.server();
                 let index =
                     (position < addresses.len()).then(|| (first + position) % addresses.len())?;
-                if server.address.is_datagram() {
+                if server.address.is_datagram() && self.address.is_none() {
                     server.last_address.store(index, Relaxed);
                 }
                 addresses[index]
@@ -220,18 +224,14 @@ impl Dialling {
         let shortage = outcome.as_ref().err().filter(|error| is_shortage(error));
         self.dial.handle.0.shortage.set(shortage.and_then(io::Error::raw_os_error));
         let server_list = self.dial.server_list.clone();
-        let target = server_list.members[self.dial.member]
-            .server
-            .address
-            .endpoint()
-            .filter(|_| server_list.options.via.is_some());
+        let target = self.dial.proxy().and(self.dial.address().endpoint()).cloned();
         match (outcome, target) {
             (Ok(id), Some(target)) => {
                 let callback =
                     |event_loop: &mut EventLoop, outcome| self.finish(event_loop, outcome, true);
                 event_loop.start(
                     id,
-                    tunnel::pipeline(target, server_list.options.connect_timeout.0, callback),
+                    tunnel::pipeline(&target, server_list.options.connect_timeout.0, callback),
                 );
             }
             (Ok(id), None) => self.finish(event_loop, Ok(id), false),
@@ -252,13 +252,18 @@ impl Dialling {
             (Err(error), _) if is_shortage(&error) || error.kind() == io::ErrorKind::WouldBlock => {
                 self.wait(event_loop, error)
             }
-            (Err(error), _) if error.kind() == io::ErrorKind::Interrupted => {
+            (Err(error), _)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::Interrupted | io::ErrorKind::ResourceBusy
+                ) =>
+            {
                 self.fail(event_loop, error)
             }
             (Err(error), _) => {
                 self.position += 1;
                 // Later connects start after it, and so do not wait for a dark address again.
-                if !self.dial.address().is_datagram() {
+                if !self.dial.address().is_datagram() && self.dial.address.is_none() {
                     self.dial.server().first_address.store(self.first + self.position, Relaxed);
                 }
                 self.attempt(event_loop, Some(error));
@@ -289,7 +294,10 @@ impl Dialling {
             return;
         }
         self.dial.handle.0.channel.set(None);
-        if let (&Ok(id), Some(version)) = (&outcome, self.dial.server_list.options.send_proxy) {
+        // What listens on another port is another program, which expects no header.
+        let send_proxy =
+            self.dial.server_list.options.send_proxy.filter(|_| self.dial.address.is_none());
+        if let (&Ok(id), Some(version)) = (&outcome, send_proxy) {
             let header = match self.dial.client {
                 Some(client) => proxy_header::for_client(version, client),
                 None => {

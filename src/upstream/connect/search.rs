@@ -2,19 +2,25 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
+use super::choice::{Choice, Tried, choose, why_nobody};
 use super::dial::{ConnectHandle, Dial, Dialled, is_shortage};
 use super::proxy_header::Client;
+use super::waiting::{self, Waiter};
 use crate::engine::{Addresses, ChannelId, CloseMode, EventLoop, Pipeline};
 use crate::stats::CloseReason;
-use crate::upstream::balancer::Readiness;
+
 use crate::upstream::frame_encoder::FrameEncoder;
-use crate::upstream::hashing::{KeyHash, client_slot};
+use crate::upstream::hashing::client_slot;
+use crate::upstream::health::FIRST_BACKOFF;
 use crate::upstream::monitor::report_failure;
-use crate::upstream::options::OnDown;
+use crate::upstream::options::{Balance, OnDown, OnRemove};
 use crate::upstream::pool::Pool;
+use crate::upstream::pool_state::Mode;
 use crate::upstream::server::Server;
-use crate::upstream::server_list::{HealthSnapshot, ServerList, ServerProtocol};
+use crate::upstream::server_list::{ServerList, ServerProtocol};
+use crate::upstream::snapshot::HealthSnapshot;
 
 /// A connection to the server that was chosen. It has no handlers until it is started.
 pub struct Connection {
@@ -56,8 +62,10 @@ type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Connection>)>;
 struct Search {
     pool: Arc<Pool>,
     client: Client,
-    /// Sorted by address in memory.
-    tried: Vec<Arc<Server>>,
+    tried: Tried,
+    /// Why it has no server so far. `None` until it has tried one.
+    error: Option<io::Error>,
+    started: Instant,
     handle: ConnectHandle,
     callback: Callback,
 }
@@ -71,7 +79,8 @@ pub fn connect(
 ) -> ConnectHandle {
     let handle = ConnectHandle::default();
     let Some(channel) = event_loop.channel(client) else { return handle };
-    let options = &pool.snapshot.load().server_list.options;
+    let server_list = &pool.snapshot.load().server_list;
+    let options = &server_list.options;
     // The local address costs a system call, so it is looked up only for servers that will be told.
     let is_told = options.send_proxy.is_some()
         || options.servers.iter().any(|server| server.address.is_local());
@@ -80,26 +89,78 @@ pub fn connect(
     } else {
         Addresses { peer: channel.peer().0, local: None }
     };
-    let search = Search {
+    let search = Box::new(Search {
         pool: pool.clone(),
         client: Client { addresses, is_datagram: channel.is_datagram() },
-        tried: Vec::new(),
+        tried: Tried::default(),
+        error: None,
+        started: event_loop.now(),
         handle: handle.clone(),
         callback: Box::new(callback),
-    };
-    Box::new(search).try_next(event_loop, io::ErrorKind::NotConnected.into());
+    });
+    if server_list.has_caps && waiting::has_waiters(event_loop, pool.id()) {
+        waiting::push(event_loop, pool.id(), search);
+    } else {
+        search.go_on(event_loop);
+    }
     handle
 }
 
-impl Search {
-    fn try_next(self: Box<Self>, event_loop: &mut EventLoop, last_error: io::Error) {
+impl Waiter for Search {
+    fn is_cancelled(&self) -> bool {
+        self.handle.is_cancelled()
+    }
+
+    fn retry(mut self: Box<Self>, event_loop: &mut EventLoop) -> Option<Box<dyn Waiter>> {
         let snapshot = self.pool.snapshot.load();
         let hash = || client_slot(self.client.addresses.peer.map(|peer| peer.ip())).into();
-        let Some(member) = choose(&self.pool, &snapshot, &self.tried, hash) else {
-            return event_loop.defer(|event_loop| (self.callback)(event_loop, Err(last_error)));
-        };
-        let server_list = snapshot.server_list.clone();
+        match choose(&self.pool, &snapshot, &self.tried, hash) {
+            Choice::Member(member) => self.dial(event_loop, &snapshot.server_list, member),
+            Choice::Wait(_) if self.has_time(event_loop) => {
+                // Or else it would hold up the clients behind it, for which those servers may work.
+                self.tried = Tried::default();
+                return Some(self);
+            }
+            Choice::Wait(reason) => {
+                self.fail(event_loop, io::Error::new(io::ErrorKind::TimedOut, reason))
+            }
+            Choice::Nobody => {
+                let error =
+                    self.error.take().unwrap_or_else(|| io::Error::other(why_nobody(&snapshot)));
+                self.fail(event_loop, error);
+            }
+        }
+        None
+    }
+}
+
+impl Search {
+    fn go_on(self: Box<Self>, event_loop: &mut EventLoop) {
+        let pool = self.pool.id();
+        if let Some(waiter) =
+            Some(self).filter(|it| !it.is_cancelled()).and_then(|it| it.retry(event_loop))
+        {
+            waiting::push(event_loop, pool, waiter);
+        }
+    }
+
+    fn has_time(&self, event_loop: &EventLoop) -> bool {
+        let timeout = self.pool.snapshot.load().server_list.options.connect_timeout.0;
+        timeout.is_none_or(|timeout| event_loop.now() < self.started + timeout)
+    }
+
+    fn fail(self, event_loop: &mut EventLoop, error: io::Error) {
+        event_loop.defer(|event_loop| (self.callback)(event_loop, Err(error)));
+    }
+
+    fn dial(
+        self: Box<Self>,
+        event_loop: &mut EventLoop,
+        server_list: &Arc<ServerList>,
+        member: usize,
+    ) {
         let (pool, handle, client) = (self.pool.clone(), self.handle.clone(), Some(self.client));
+        let server_list = server_list.clone();
         Dial {
             pool,
             server_list: server_list.clone(),
@@ -107,7 +168,7 @@ impl Search {
             bootstrap: None,
             client,
             handle,
-            is_stream_to_udp: false,
+            address: None,
         }
         .start(event_loop, move |event_loop, outcome| {
             self.dialled(event_loop, server_list, member, outcome)
@@ -122,65 +183,61 @@ impl Search {
         outcome: io::Result<Dialled>,
     ) {
         let server = server_list.members[member].server.clone();
-        let closes = server_list.options.on_down == OnDown::Close;
         if outcome.is_ok() {
             self.pool.note_connected(&server);
-            if closes {
-                self.pool.follow_last_resort(&server_list.members[member]);
+            if server_list.options.on_down == OnDown::Close {
+                self.pool.follow_last_resort(&server, member);
             }
         }
-        // Traffic left this server during the connect, which closed its connections. That is not the
+        // Traffic left this server during the connect, which may have closed it. That is not the
         // server's failure. The search starts again, since servers that it tried may be back now.
-        if closes && self.pool.snapshot.load().is_replaced(&server) {
+        if is_left(&self.pool.snapshot.load(), &server, member) {
             if let Ok(dialled) = outcome {
                 event_loop.close(dialled.id, CloseReason::ServerDown, CloseMode::Immediate);
             }
-            self.tried.clear();
-            return self.try_next(event_loop, io::Error::other("the server no longer serves"));
+            self.tried = Tried::default();
+            return self.go_on(event_loop);
         }
-        let error = match outcome {
+        match outcome {
             Ok(dialled) => {
-                return (self.callback)(
-                    event_loop,
-                    Ok(Connection { server, server_list, dialled }),
-                );
+                (self.callback)(event_loop, Ok(Connection { server, server_list, dialled }))
             }
-            Err(error) if is_shortage(&error) => return (self.callback)(event_loop, Err(error)),
-            Err(error) => {
-                report_failure(event_loop, &self.pool, &server, &error);
-                error
-            }
-        };
+            Err(error) if is_shortage(&error) => (self.callback)(event_loop, Err(error)),
+            // Another loop has taken the server's last place.
+            Err(error) if error.kind() == io::ErrorKind::ResourceBusy => self.go_on(event_loop),
+            Err(error) => self.failed(event_loop, server, member, &error),
+        }
+    }
+
+    fn failed(
+        mut self: Box<Self>,
+        event_loop: &mut EventLoop,
+        server: Arc<Server>,
+        member: usize,
+        error: &io::Error,
+    ) {
+        report_failure(event_loop, &self.pool, &server, error);
         let error = io::Error::new(error.kind(), format!("{}: {error}", server.identity()));
-        let place = self.tried.partition_point(|other| Arc::as_ptr(other) < Arc::as_ptr(&server));
-        self.tried.insert(place, server);
-        self.try_next(event_loop, error);
+        // Under `first` the next server is a standby, which gets no client until this one is ejected.
+        let snapshot = self.pool.snapshot.load();
+        let still_leads = snapshot.server_list.options.balance == Balance::First
+            && snapshot.find(&server, member).is_some_and(|at| snapshot.serves[at]);
+        if !still_leads {
+            self.error = Some(error);
+            self.tried.add(server);
+            self.go_on(event_loop);
+        } else if self.has_time(event_loop) {
+            event_loop.schedule(FIRST_BACKOFF, |event_loop| self.go_on(event_loop));
+        } else {
+            self.fail(event_loop, error);
+        }
     }
 }
 
-/// The member that a connection goes to next.
-fn choose(
-    pool: &Pool,
-    snapshot: &HealthSnapshot,
-    tried: &[Arc<Server>],
-    hash: impl FnOnce() -> KeyHash,
-) -> Option<usize> {
-    let members = &snapshot.server_list.members;
-    let is_untried = |&index: &usize| {
-        tried.binary_search_by_key(&Arc::as_ptr(&members[index].server), Arc::as_ptr).is_err()
-    };
-    if snapshot.is_all_down() {
-        // Try every server anyway, starting with the primaries or backups that had traffic last.
-        return (0..members.len())
-            .filter(is_untried)
-            .min_by_key(|&index| members[index].backup != snapshot.on_backups);
-    }
-    // A retry takes no turn, or it would shift the shares of the servers that work.
-    let turn = if tried.is_empty() { pool.take_turn() } else { pool.next_turn() };
-    snapshot.balancer.pick(
-        &mut snapshot.balancer.cursor_at(turn),
-        hash,
-        |index| if is_untried(&index) { Readiness::Ready } else { Readiness::Skip },
-        |index| members[index].server.group.size(),
-    )
+/// Whether a connection that has just been made to `server` must not be used.
+fn is_left(snapshot: &HealthSnapshot, server: &Arc<Server>, hint: usize) -> bool {
+    let options = &snapshot.server_list.options;
+    let Some(at) = snapshot.find(server, hint) else { return options.on_remove == OnRemove::Close };
+    let is_replaced = !snapshot.takes_clients(at) && !snapshot.is_last_resort(at);
+    snapshot.modes[at] != Mode::Enabled || (options.on_down == OnDown::Close && is_replaced)
 }

@@ -40,20 +40,31 @@ impl Chooser {
         request: &Request,
         links: &impl Links,
     ) -> Option<usize> {
+        if settings.snapshot.awaited.is_some() {
+            return settings.snapshot.awaited;
+        }
         let is_untried =
             |&member: &usize| !request.has_tried(settings.members()[member].server.serial);
+        let may_take = |member: &usize| settings.takes_requests(*member) && is_untried(member);
         let hash = match request.aim {
-            Aim::Server(serial) => return settings.member_with(serial).filter(is_untried),
+            // It was split off before a drain, and no other server can answer it.
+            Aim::Server(serial) => {
+                let is_up = |member: &usize| {
+                    settings.members()[*member].server.is_up() && is_untried(member)
+                };
+                return settings
+                    .member_with(serial)
+                    .filter(|member| may_take(member) || is_up(member));
+            }
             Aim::Hash(hash) if settings.options().waits_for_own_server() => {
-                return settings.balancer().owner(&mut self.cursor, hash).filter(is_untried);
+                return settings.balancer().owner(&mut self.cursor, hash).filter(may_take);
             }
             Aim::Hash(hash) => hash,
             Aim::Any => 0,
         };
         let last =
             self.last.filter(|_| !settings.is_sharded()).and_then(|it| settings.member_with(it));
-        if let Some(last) = last.filter(|&last| settings.takes_requests(last) && is_untried(&last))
-        {
+        if let Some(last) = last.filter(may_take) {
             return Some(last);
         }
         let mut pick = |is_wanted: &dyn Fn(usize) -> bool| {
@@ -69,11 +80,10 @@ impl Chooser {
         // With every server down, backups and primaries alike are worth a try.
         let any = || {
             (0..settings.members().len())
-                .find(is_untried)
-                .filter(|_| settings.snapshot.is_all_down())
+                .find(|member| settings.snapshot.is_last_resort(*member) && is_untried(member))
         };
-        let member = pick(&|member| is_untried(&member) && !links.is_avoided(member))
-            .or_else(|| pick(&|member| is_untried(&member)))
+        let member = pick(&|member| may_take(&member) && !links.is_avoided(member))
+            .or_else(|| pick(&|member| may_take(&member)))
             .or_else(any)?;
         self.last = self.is_own.then(|| settings.members()[member].server.serial);
         Some(member)

@@ -18,6 +18,7 @@ use super::outcomes::{Outcomes, Return};
 use super::settings::Settings;
 use crate::stats::Failure;
 use crate::upstream::pool::Pool;
+
 use crate::upstream::server_list::ServerProtocol;
 
 /// Nothing announces that the last client of a replaced pipeline has gone.
@@ -304,10 +305,13 @@ impl Dispatcher {
             let is_left = link.member.is_none_or(|member| !cx.settings.takes_requests(member));
             // A subscriber must not stay where nothing is published any more.
             let has_moved = is_left || (have_keys_moved && cx.settings.is_sharded());
-            if link.is_outdated(cx) || (has_moved && cx.owner.is_some()) {
+            let holds = link.member.is_some_and(|member| cx.settings.holds_requests(member));
+            if link.is_outdated(cx) || holds || (has_moved && cx.owner.is_some()) {
                 link.retire(cx);
             }
-            if is_left || have_keys_moved && cx.settings.is_hashed() {
+            let was_holding =
+                before.member_with(link.identity().0).is_some_and(|it| before.holds_requests(it));
+            if is_left || was_holding || have_keys_moved && cx.settings.is_hashed() {
                 link.return_waiting(cx);
             }
         });

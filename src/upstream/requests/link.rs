@@ -379,6 +379,11 @@ impl Link {
         if self.waiting.oldest().is_some_and(|oldest| oldest + cx.settings.longest_wait() <= now) {
             self.expire_waiting(cx);
         }
+        if self.waiting.is_empty()
+            && self.member.is_some_and(|member| !cx.settings.is_enabled(member))
+        {
+            self.retire(cx);
+        }
         if let Some(draining) = self.draining.take() {
             self.draining = self.tend(cx, draining);
         }
@@ -461,6 +466,7 @@ impl Link {
         match (&mut self.state, self.member) {
             (State::Closed, Some(member))
                 if !self.waiting.is_empty()
+                    && !cx.settings.holds_requests(member)
                     && self.completion.outage.next_connect().is_none_or(|at| at <= now) =>
             {
                 let Context { lane, pool, settings, .. } = *cx;
@@ -488,7 +494,10 @@ impl Link {
     fn deadline(&self, settings: &Settings) -> Option<Instant> {
         let has_waiting = !self.waiting.is_empty();
         let own = match &self.state {
-            State::Closed => self.completion.outage.next_connect().filter(|_| has_waiting),
+            State::Closed => {
+                let is_held = || self.member.is_some_and(|member| settings.holds_requests(member));
+                self.completion.outage.next_connect().filter(|_| has_waiting && !is_held())
+            }
             State::Connecting { slow_at, .. } => *slow_at,
             State::Open(connection) => self.reply_deadline(connection, settings),
         };

@@ -14,6 +14,8 @@ use crate::upstream::connect::dial::{ConnectHandle, Dial};
 use crate::upstream::monitor;
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
+use crate::upstream::server_list::Member;
+use crate::values::Address;
 
 impl Io for EventLoop {
     #[inline]
@@ -24,14 +26,15 @@ impl Io for EventLoop {
     fn connect(&mut self, request: ConnectRequest<'_>) -> ConnectHandle {
         let ConnectRequest { lane, id, pool, settings, member, is_fallback } = request;
         let (framing, handle) = (settings.framing(is_fallback).clone(), ConnectHandle::default());
+        let Member { server, bootstrap, .. } = &settings.members()[member];
         let dial = Dial {
             pool: pool.clone(),
             server_list: settings.snapshot.server_list.clone(),
             member,
-            bootstrap: None,
+            bootstrap: Some(bootstrap.to_shared(true)),
             client: None,
             handle: handle.clone(),
-            is_stream_to_udp: is_fallback,
+            address: server.address.endpoint().filter(|_| is_fallback).cloned().map(Address::Tcp),
         };
         dial.start(self, move |event_loop, outcome| match outcome {
             Ok(dialled) => {

@@ -9,10 +9,13 @@ use crate::engine::{Encoder, FramingId};
 use crate::protocol::{Login, MANY_IN_FLIGHT, Protocol};
 use crate::stats::Failure;
 use crate::upstream::balancer::Balancer;
+use crate::upstream::health::State;
 use crate::upstream::key::Key;
-use crate::upstream::options::{Balance, UpstreamOptions};
+use crate::upstream::options::{AllDown, Balance, UpstreamOptions};
 use crate::upstream::pool::Pool;
-use crate::upstream::server_list::{HealthSnapshot, Member, ServerProtocol};
+use crate::upstream::pool_state::Mode;
+use crate::upstream::server_list::{Member, ServerProtocol};
+use crate::upstream::snapshot::HealthSnapshot;
 
 pub struct Settings {
     /// The pool's version that they were made from.
@@ -90,7 +93,7 @@ impl Settings {
             login: written.login(),
             framings,
             renewals,
-            uses_whole_group: options.waits_for_own_server() || snapshot.is_all_down(),
+            uses_whole_group: options.waits_for_own_server() || snapshot.balancer.is_empty(),
             snapshot,
         })
     }
@@ -126,11 +129,29 @@ impl Settings {
         if self.uses_whole_group { self.snapshot.whole_group() } else { &self.snapshot.balancer }
     }
 
+    #[inline]
     pub fn takes_requests(&self, member: usize) -> bool {
-        let is_in_group = self.members()[member].backup == self.snapshot.on_backups;
         self.snapshot.serves[member]
-            || (self.uses_whole_group && is_in_group)
-            || self.snapshot.is_all_down()
+            || self.snapshot.is_last_resort(member)
+            || self.holds_requests(member)
+            || (self.keeps_its_keys(member) && self.options().all_down() == AllDown::Try)
+    }
+
+    /// Whether requests wait in this member's queue, unwritten, for a check or for the operator.
+    pub fn holds_requests(&self, member: usize) -> bool {
+        let is_expected =
+            self.snapshot.states[member] == State::Unchecked || !self.is_enabled(member);
+        self.snapshot.awaited == Some(member) || (is_expected && self.keeps_its_keys(member))
+    }
+
+    #[inline]
+    pub fn is_enabled(&self, member: usize) -> bool {
+        self.snapshot.modes[member] == Mode::Enabled
+    }
+
+    fn keeps_its_keys(&self, member: usize) -> bool {
+        self.options().waits_for_own_server()
+            && self.members()[member].backup == self.snapshot.on_backups
     }
 
     pub fn member_with(&self, serial: u64) -> Option<usize> {

@@ -83,8 +83,9 @@ impl Distributor {
         let passes = self.encoder.passes(frames.framing);
         let by_client = self.options.balance == Balance::Hash && self.options.key == Key::ClientIp;
         let mut taken = match self.options.balance {
-            Balance::RoundRobin if passes => self.rotate(links, frames),
-            Balance::RoundRobin => self.rotate_encoding(links, frames),
+            // Under `first` one server takes every turn.
+            Balance::RoundRobin | Balance::First if passes => self.rotate(links, frames),
+            Balance::RoundRobin | Balance::First => self.rotate_encoding(links, frames),
             Balance::Hash if passes && !by_client => self.shard(links, frames, tally),
             _ => 0,
         };
@@ -98,7 +99,7 @@ impl Distributor {
             };
             if let Some((data, span)) = encoded {
                 let is_taken = match self.options.balance {
-                    Balance::RoundRobin | Balance::LeastConnections => {
+                    Balance::RoundRobin | Balance::LeastConnections | Balance::First => {
                         self.give_to_any(links, (data, span), &rules, tally)
                     }
                     Balance::All => self.give_to_owners(links, (data, span), None, &rules, tally),

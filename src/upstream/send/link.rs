@@ -26,6 +26,8 @@ enum State {
     Open(Connection, Trial),
     /// It writes what it holds, waits until that is acknowledged, and then closes.
     Draining(Connection),
+    /// Its server is drained or disabled, so it does not connect.
+    Suspended,
     Closed,
 }
 
@@ -85,6 +87,11 @@ impl Link {
         Self { max_datagram, ..Self::new(server, &server.queued, now) }
     }
 
+    /// The same, but it waits for [`Self::resume`].
+    pub fn suspended(server: &Arc<Server>, max_datagram: Option<usize>, now: Instant) -> Self {
+        Self { state: State::Suspended, is_lost: true, ..Self::shared(server, max_datagram, now) }
+    }
+
     /// A link that lasts as long as one connection, which is open already.
     pub fn single_use(
         server: &Arc<Server>,
@@ -142,6 +149,15 @@ impl Link {
 
     pub fn is_draining(&self) -> bool {
         matches!(self.state, State::Draining(_))
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        matches!(self.state, State::Suspended)
+    }
+
+    pub fn resume(&mut self, now: Instant) {
+        (self.state, self.is_lost, self.last_progress) =
+            (State::Backoff { until: now }, false, now);
     }
 
     pub fn is_closed(&self) -> bool {

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::io::{Io, LinkId, SenderKey};
-use super::link::Link;
+use super::link::{Connection, Link};
 use crate::stats::CloseReason;
 use crate::upstream::balancer::{Candidate, Strategy};
-use crate::upstream::options::QueuePolicy;
+use crate::upstream::options::{Balance, QueuePolicy};
 use crate::upstream::pool::Pool;
-use crate::upstream::server_list::{HealthSnapshot, ServerList};
+use crate::upstream::pool_state::Mode;
+use crate::upstream::server_list::ServerList;
+use crate::upstream::snapshot::HealthSnapshot;
 use crate::upstream::spool::Lease;
 
 pub struct LinkSet {
@@ -181,18 +183,23 @@ impl LinkSet {
         self.all_mut().for_each(|link| link.set_resends(resends));
         let (snapshot, options) = (&self.snapshot, &self.snapshot.server_list.options);
         // Keep using an open connection when failed connects have marked every server down.
-        let trusts_connections = snapshot.is_all_down() && options.health.is_none();
+        let is_trusted = |index| snapshot.is_last_resort(index) && options.health.is_none();
         let works = |link: &Link| {
             link.channel().is_some()
                 && !link.is_waiting_out()
                 && !link.server().health.is_held_down()
         };
-        let serves = self.active.iter().zip(&snapshot.serves);
-        self.serves = serves
-            .map(|(link, &serves)| {
-                !link.is_lost() && (serves || (trusts_connections && works(link)))
-            })
-            .collect();
+        let serves = |(index, link): (usize, &Link)| {
+            !link.is_lost() && (snapshot.serves[index] || (is_trusted(index) && works(link)))
+        };
+        self.serves = self.active.iter().enumerate().map(serves).collect();
+        if options.balance == Balance::First {
+            self.serves
+                .iter_mut()
+                .filter(|serves| **serves)
+                .skip(1)
+                .for_each(|later| *later = false);
+        }
         self.has_server = (0..self.active.len()).any(|index| self.is_target(index));
         self.is_stale = false;
     }
@@ -248,19 +255,32 @@ impl LinkSet {
     }
 
     /// A connection is not trusted once its server is back from an outage, since the server may have
-    /// forgotten it. Nor is one to an address that the server's name no longer has.
+    /// forgotten it. Nor is one to an address that the server's name no longer has. A server that
+    /// is drained or disabled is left with none.
     fn replace_outdated(&mut self, io: &mut impl Io, pool: &Pool) {
         let ServerList { options, members, .. } = &*self.snapshot.server_list;
-        for (link, member) in self.active.iter_mut().zip(members) {
-            let (Some(connection), server) = (link.connection(), &member.server) else { continue };
-            if (server.is_up() && connection.outages != server.health.outages())
-                || connection.peer.is_some_and(|peer| member.has_left(peer))
-            {
-                let fresh = Link::shared(server, options.max_datagram.map(|size| size.0), io.now());
-                let mut outdated = std::mem::replace(link, fresh);
-                outdated.drain(io, pool);
-                self.draining.push(outdated);
-            }
+        let max_datagram = options.max_datagram.map(|size| size.0);
+        for ((link, member), mode) in self.active.iter_mut().zip(members).zip(&self.snapshot.modes)
+        {
+            let server = &member.server;
+            let is_outdated = |connection: Connection| {
+                (server.is_up() && connection.outages != server.health.outages())
+                    || connection.peer.is_some_and(|peer| member.has_left(peer))
+            };
+            let fresh = match (*mode == Mode::Enabled, link.is_suspended()) {
+                (true, false) if link.connection().is_some_and(is_outdated) => {
+                    Link::shared(server, max_datagram, io.now())
+                }
+                (false, false) => Link::suspended(server, max_datagram, io.now()),
+                (true, true) => {
+                    link.resume(io.now());
+                    continue;
+                }
+                _ => continue,
+            };
+            let mut outdated = std::mem::replace(link, fresh);
+            outdated.drain(io, pool);
+            self.draining.push(outdated);
         }
     }
 

@@ -70,9 +70,9 @@ impl Io for EventLoop {
             pool: pool.clone(),
             server_list: request.server_list.clone(),
             member,
-            bootstrap: Some(request.server_list.members[member].bootstrap.to_shared()),
+            bootstrap: Some(request.server_list.members[member].bootstrap.to_shared(false)),
             client: None,
-            is_stream_to_udp: false,
+            address: None,
             handle: handle.clone(),
         };
         dial.start(self, move |event_loop, outcome| match outcome {

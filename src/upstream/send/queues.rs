@@ -218,7 +218,16 @@ impl Queues {
         }
         let (mut tally, mut orphaned, mut has_transferred) = (Tally::default(), 0, false);
         let (key, has_spool) = (self.key, self.links.has_spool());
+        let options = &self.links.server_list().options;
+        let has_owners = options.waits_for_own_server() || options.makes_copies();
         self.links.finish_draining(io, &self.pool, key, |link, successor| {
+            // No other server can take these, so a server that is being drained gets them first.
+            if has_owners
+                && !link.is_closed()
+                && successor.as_ref().is_some_and(|it| it.is_suspended())
+            {
+                return;
+            }
             let is_replaced =
                 successor.as_ref().is_some_and(|it| Arc::ptr_eq(it.server(), link.server()));
             if !is_replaced {

@@ -1,9 +1,12 @@
 //! Serializes use of the control socket, which allows fewer clients than there are scenarios.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::thread;
+use std::time::{Duration, Instant};
 
+use fastrand::Rng;
 use pipewright::daemon::admin::report::Status;
+use pipewright::upstream::Mode;
 
 use crate::support::*;
 
@@ -39,6 +42,14 @@ impl<'a> SharedControl<'a> {
     /// Ignores failure, since the connection may have ended already.
     pub fn kill(&self, id: u64) {
         let _ = self.lock().control().kill(id);
+    }
+
+    /// Drains or disables a server for a moment. Ignores failure, since a reload may have removed it.
+    pub fn take_out(&self, upstream: &str, server: &str, rng: &mut Rng) {
+        for mode in [[Mode::Draining, Mode::Disabled][rng.usize(..2)], Mode::Enabled] {
+            thread::sleep(Duration::from_millis(rng.u64(..80)));
+            let _ = self.lock().control().set_mode(&format!("{upstream}/{server}"), mode);
+        }
     }
 
     /// For UDP sessions, which otherwise end only at their timeout.

@@ -109,7 +109,8 @@ impl Scenario for PerConnection {
     fn config(&self, rng: &mut Rng) -> String {
         let servers = [&self.dead.address(), self.server.address()];
         let is_mixed = self.route.back == Tcp && rng.bool();
-        self.route.config("connection", &servers[usize::from(!is_mixed)..], rng)
+        let config = self.route.config("connection", &servers[usize::from(!is_mixed)..], rng);
+        config + ["", "balance = 'first'\n"][rng.usize(..2)]
     }
 
     fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {

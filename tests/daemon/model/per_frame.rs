@@ -156,7 +156,8 @@ impl Scenario for PerFrame {
             + if self.goes_dark() { "socket.ack_timeout = '500ms'\n" } else { "" }
             + if self.resends() { "resend = true\n" } else { "" }
             + ["", "queue = '64KiB'\n"][rng.usize(..2)]
-            + ["", "balance = 'least_connections'\n", "balance = 'hash'\n"][rng.usize(..3)]
+            + ["", "balance = 'least_connections'\n", "balance = 'hash'\n", "balance = 'first'\n"]
+                [rng.usize(..4)]
     }
 
     fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {
@@ -164,6 +165,9 @@ impl Scenario for PerFrame {
         let [first, others @ ..] = &self.collectors;
         let sent: u64 = thread::scope(|scope| {
             let sending = senders.map(|sender| scope.spawn(move || self.send(address, sender)));
+            if self.has_server_faults() {
+                control.take_out(&self.name(), &others[rng.usize(..2)].address, rng);
+            }
             let mut pause = || thread::sleep(Duration::from_millis(rng.u64(..200)));
             for _ in 0..if self.has_server_faults() { 2 } else { 0 } {
                 pause();

@@ -146,12 +146,18 @@ impl Scenario for PerRequest {
         let balances = [
             "",
             "balance = 'least_connections'\n",
+            "balance = 'first'\n",
             "balance = 'hash'\nkey = { offset = 20, length = 8 }\n",
         ];
         // A changed listener's idle connections are closed, which the count of descriptors relies on.
         self.route.config("request", &servers, rng)
             + &format!("dns_refresh = '{}s'\n", rng.u32(1..1_000_000))
-            + balances[rng.usize(..3)]
+            + balances[rng.usize(..4)]
+            + if self.route.back == Tcp && !self.has_server_faults() && rng.bool() {
+                "health = { interval = '1h', timeout = '1m' }\n"
+            } else {
+                ""
+            }
             + &format!("requests.timeout = '{timeout}'\nrequests.on_failure = '{failure}'\n")
             + &format!("requests.in_flight = {}\nrequests.retries = {}\n", rng.u8(1..), rng.u8(..2))
             + ["", "requests.connections = 1\n", "requests.connections = 3\n"][rng.usize(..3)]
@@ -164,6 +170,7 @@ impl Scenario for PerRequest {
                 let ask = move || self.ask(address, sender);
                 thread::Builder::new().name(self.name()).spawn_scoped(scope, ask).unwrap();
             }
+            control.take_out(&self.name(), &self.addresses[rng.usize(1..3)], rng);
             for is_dark in [rng.bool(), rng.bool()].into_iter().filter(|_| self.has_server_faults())
             {
                 let mut server = self.streams[rng.usize(..3)].lock().unwrap();

@@ -53,7 +53,16 @@ fn rise_and_fall_count_checks_in_a_row() {
     )));
     let (good, bad) = ("noise +PONG\r\n", "-LOADING\r\n");
     let mut check = server.accept();
-    let steps = [(bad, Up), (good, Up), (bad, Up), (bad, Down), (good, Down), (good, Down)];
+    let steps = [
+        (bad, Down),
+        (good, Up),
+        (bad, Up),
+        (good, Up),
+        (bad, Up),
+        (bad, Down),
+        (good, Down),
+        (good, Down),
+    ];
     let more = [(bad, Down), (good, Down), (good, Down), (good, Up)];
     for (step, (reply, state)) in steps.into_iter().chain(more).enumerate() {
         check.expect("PING\r\n");

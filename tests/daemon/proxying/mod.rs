@@ -3,7 +3,6 @@
 mod admission;
 mod balancing;
 mod dns;
-mod example_database;
 mod example_sni;
 mod failover;
 mod health;
@@ -12,6 +11,7 @@ mod ip;
 mod outages;
 mod proxy_protocol;
 mod routing;
+mod single_writer;
 mod udp;
 mod udp_sessions;
 mod unix;

@@ -10,7 +10,8 @@ use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::protocol::{Reply, Request, TapEvent, write_line};
 use crate::daemon::admin::operations::TapOptions;
-use crate::daemon::admin::report::{Connection, Status};
+use crate::daemon::admin::report::{Connection, Failback, ServerChange, Status};
+use crate::upstream::Mode;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer, because a reload may wait for name resolution or for another reload.
@@ -28,8 +29,8 @@ pub enum Error {
         "the tap has ended: the listener was removed, the daemon stopped, or nobody was reading"
     )]
     TapEnded,
-    #[error("the running daemon is too old for `--raw`, `--client` and `--regex`; restart it")]
-    TooOld,
+    #[error("the running daemon is too old for {0}; restart it")]
+    TooOld(&'static str),
     #[error("the control connection failed: {0}")]
     Io(io::Error),
     #[error("cannot understand the daemon's answer: {0}")]
@@ -78,6 +79,16 @@ impl Client {
         read_reply(&mut self.send(&Request::Reload, RELOAD_TIMEOUT)?)
     }
 
+    pub fn set_mode(&self, server: &str, mode: Mode) -> Result<ServerChange, Error> {
+        let request = Request::Server { server: server.into(), mode };
+        read_reply(&mut self.send(&request, TIMEOUT)?).map_err(too_old_for("`server`"))
+    }
+
+    pub fn fail_back(&self, upstream: &str) -> Result<Failback, Error> {
+        let request = Request::Failback { upstream: upstream.into() };
+        read_reply(&mut self.send(&request, TIMEOUT)?).map_err(too_old_for("`failback`"))
+    }
+
     pub fn health(&self) -> Result<(), Error> {
         read_reply(&mut self.send(&Request::Health, TIMEOUT)?)
     }
@@ -89,10 +100,7 @@ impl Client {
             false => Request::TapWith { listener, options },
         };
         let mut reader = self.send(&request, TIMEOUT)?;
-        read_reply::<()>(&mut reader).map_err(|error| match error {
-            Error::Refused(reason) if reason.starts_with("bad request: unknown") => Error::TooOld,
-            other => other,
-        })?;
+        read_reply::<()>(&mut reader).map_err(too_old_for("`--raw`, `--client` and `--regex`"))?;
         reader.get_ref().set_read_timeout(None)?;
         Ok(Tap { reader })
     }
@@ -128,6 +136,13 @@ impl Tap {
             Error::Closed => Error::TapEnded,
             other => other,
         })
+    }
+}
+
+fn too_old_for(what: &'static str) -> impl Fn(Error) -> Error {
+    move |error| match error {
+        Error::Refused(reason) if reason.starts_with("bad request: unknown") => Error::TooOld(what),
+        other => other,
     }
 }
 

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::daemon::admin::operations::TapOptions;
 use crate::daemon::admin::report::Tapped;
+use crate::upstream::Mode;
 
 /// In bytes, with the newline.
 pub(super) const MAX_REQUEST: usize = 4096;
@@ -20,6 +21,13 @@ pub enum Request {
         id: u64,
     },
     Reload,
+    Server {
+        server: String,
+        mode: Mode,
+    },
+    Failback {
+        upstream: String,
+    },
     Health,
     Tap {
         listener: String,

@@ -48,6 +48,12 @@ impl Control {
                 Err(ReloadError::BadConfig(message)) => Reply::BadConfig(message),
                 Err(ReloadError::Failed(message)) => Reply::Error(message),
             }),
+            Ok(Request::Server { server, mode }) => answer(client, || {
+                daemon.set_mode(&server, mode).map_or_else(Reply::Error, Reply::Ok)
+            }),
+            Ok(Request::Failback { upstream }) => {
+                answer(client, || daemon.fail_back(&upstream).map_or_else(Reply::Error, Reply::Ok))
+            }
             Ok(Request::Health) => {
                 answer(client, || daemon.health().map_or_else(Reply::Error, Reply::Ok))
             }

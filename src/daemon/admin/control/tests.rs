@@ -164,7 +164,7 @@ fn an_older_daemon_serves_a_plain_tap_and_refuses_options() {
     let client = Client::new(path);
     assert!(client.tap("web", TapOptions::default()).is_ok());
     let raw = TapOptions { raw: true, ..TapOptions::default() };
-    assert!(matches!(client.tap("web", raw), Err(Error::TooOld)));
+    assert!(matches!(client.tap("web", raw), Err(Error::TooOld(_))));
 }
 
 #[test]

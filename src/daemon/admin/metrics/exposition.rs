@@ -17,6 +17,7 @@ use prometheus_client::registry::Registry;
 use crate::daemon::admin::report::{
     Reasons, ServerRequests, ServerState, ServerStatus, Status, UpstreamStatus,
 };
+use crate::upstream::Mode;
 
 pub(super) fn render(status: Status) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("pipewright");
@@ -99,6 +100,7 @@ fn upstreams(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.gauge("upstream_frames_queued", "Frames waiting to be written or acknowledged.", |u| u.frames_queued)?;
     all.reasons("upstream_frames_dropped", "Frames that will never be written.", |u| &u.frames_dropped)?;
     all.gauge("upstream_on_backups", "1 while traffic goes to the backups.", |u| u.on_backups.into())?;
+    all.gauge("upstream_failed_over", "1 while traffic goes to the backups or to a standby.", |u| (!u.failed_over_to.is_empty()).into())?;
     all.gauge("upstream_queued_bytes", "Bytes waiting to be written.", |u| u.bytes_queued)?;
     all.counter("upstream_mirror_copies_ended", "Mirrored streams given up.", |u| u.mirror_copies_ended)?;
     all.counter("upstream_discarded_reply_bytes", "Replies read and dropped.", |u| u.reply_bytes_discarded)
@@ -121,7 +123,8 @@ fn spools(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
 fn servers(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     let subjects = status.upstreams.iter().flat_map(|u| u.servers.iter().map(move |s| (server_labels(u, s), s)));
     let mut all = LabelledItems { encoder, subjects: subjects.collect() };
-    all.gauge("server_up", "0 while the server is ejected, else 1.", |s| (s.state == ServerState::Up).into())?;
+    all.gauge("server_up", "0 while the server is ejected or has yet to pass a check, else 1.", |s| (s.state == ServerState::Up).into())?;
+    all.gauge("server_enabled", "0 while the server is drained or disabled, else 1.", |s| (s.mode == Mode::Enabled).into())?;
     all.gauge("server_backup", "1 for a backup server.", |s| s.backup.into())?;
     all.gauge("server_weight", "The server's weight.", |s| s.weight.into())?;
     all.gauge("server_connections_open", "Open connections to the server.", |s| s.connections_open)?;

@@ -16,7 +16,7 @@ use crate::stats::{CloseReason, Counter, Failure, Stat};
 use crate::upstream::requests::dispatcher::Dispatcher;
 use crate::upstream::requests::io::LinkEvent;
 use crate::upstream::requests::{Backend, Body, Command, Lane, Notice, Session};
-use crate::upstream::{self, Pool, ServerProtocol, UpstreamOptions};
+use crate::upstream::{self, Mode, Pool, ServerProtocol, UpstreamOptions};
 
 const SERVERS: [&str; 3] = ["a", "b", "c"];
 
@@ -70,8 +70,13 @@ fn options(traits: &Traits, rng: &mut Rng) -> UpstreamOptions {
         });
     let servers = Vec::from_iter(servers).join(",");
     let hash = "balance = 'hash'\nkey = { offset = 6, length = 1 }";
-    let balances =
-        ["", "balance = 'least_connections'", hash, &format!("{hash}\nunavailable = 'queue'")];
+    let balances = [
+        "",
+        "balance = 'first'",
+        "balance = 'least_connections'",
+        hash,
+        &format!("{hash}\nunavailable = 'queue'"),
+    ];
     let connections = traits.connections.or(rng.bool().then(|| rng.usize(1..6)));
     let keys = [
         Some(format!("timeout = '{}ms'\nretries = {}", rng.u32(100..900), traits.retries)),
@@ -84,7 +89,7 @@ fn options(traits: &Traits, rng: &mut Rng) -> UpstreamOptions {
     let keys = Vec::from_iter(keys.into_iter().flatten()).join("\n");
     toml::from_str(&format!(
         "servers = [{servers}]\n{}\n[requests]\n{keys}",
-        balances[rng.usize(..4)]
+        balances[rng.usize(..5)]
     ))
     .unwrap()
 }
@@ -153,6 +158,16 @@ impl World {
             }
             (602..608, ..) => self.readmit(),
             (608..612, ..) => self.reload(),
+            (612..616, ..) => {
+                let mode = [Mode::Draining, Mode::Disabled]
+                    .get(self.rng.usize(..4))
+                    .copied()
+                    .unwrap_or_default();
+                self.pool.set_mode(&[SERVERS[self.rng.usize(..3)].into()], mode);
+                self.dispatchers
+                    .iter_mut()
+                    .for_each(|dispatcher| dispatcher.wake(&mut self.network));
+            }
             (620..780, ..) => {
                 let worker = self.rng.usize(..WORKERS);
                 self.deliver(worker);
@@ -368,6 +383,7 @@ impl World {
     }
 
     fn readmit(&mut self) {
+        self.pool.set_mode(&SERVERS.map(Into::into), Mode::Enabled);
         for member in self.pool.members() {
             member.server.health.end_rest();
             self.pool.readmit(&member.server);

@@ -61,7 +61,7 @@ pub fn route(destination: &Destination, links: &LinkSet, now: Instant) -> Route 
     // Each server's frames were in order, and would no longer be if the balancer mixed them.
     let stays = |at: usize| {
         let link = links.get(at);
-        matches!(options.balance, Balance::RoundRobin | Balance::LeastConnections)
+        matches!(options.balance, Balance::RoundRobin | Balance::LeastConnections | Balance::First)
             && links.serves(at)
             && (wants_more(link) || now < link.last_progress() + STUCK)
     };

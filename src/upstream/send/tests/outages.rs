@@ -114,7 +114,7 @@ fn a_connection_from_before_an_outage_is_replaced_after_it() {
     let (pool, mut worker) = start("health = { fall = 1, rise = 1 }", Source::Stream, &[OPEN]);
     let server = &pool.members()[0].server;
     pool.note_check(server, &Err(ErrorKind::TimedOut.into()));
-    pool.note_check(server, &Ok(()));
+    pool.note_check(server, &Ok(String::new()));
     send(&mut worker, "1");
     open_all(&mut worker);
     let written: Vec<_> = worker.io.sockets.iter().map(|it| (it.state, &*it.written)).collect();
@@ -134,12 +134,12 @@ fn a_server_that_hangs_up_unread_gets_no_frames_until_a_connection_has_lasted() 
         wait(&mut worker, 2000);
         worker.finish_connect(0, OPEN);
         socket = worker.io.sockets.len() - 1;
-        pool.note_check(server, &Ok(()));
+        pool.note_check(server, &Ok(String::new()));
         send(&mut worker, "12");
         assert_eq!((is_up(&pool), &*got(&worker, "a")), (false, "0"));
     }
     wait(&mut worker, 1100);
-    pool.note_check(server, &Ok(()));
+    pool.note_check(server, &Ok(String::new()));
     send(&mut worker, "34");
     assert_eq!((is_up(&pool), got(&worker, "a").len()), (true, 2));
 }

@@ -15,6 +15,7 @@ pub const REFUSING: Option<usize> = None;
 /// A worker with one client, and servers `a`, `b` and so on that behave as `servers` says.
 pub fn start(keys: &str, source: Source, servers: &[Option<usize>]) -> (Arc<Pool>, Worker) {
     let pool = new_pool(&options(&"abcd"[..servers.len()], keys));
+    pool.members().iter().for_each(|member| pool.note_check(&member.server, &Ok(String::new())));
     let mut worker = Worker::new(&pool, &protocol("line"));
     worker.add_client(source);
     worker.settle();

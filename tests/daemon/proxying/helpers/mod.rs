@@ -92,6 +92,10 @@ pub fn connect_from(source: &str, address: &str) -> Stream {
     connect_with(address, |socket| socket.bind(&source.into()))
 }
 
+pub fn port_of(address: &str) -> &str {
+    address.rsplit(':').next().unwrap()
+}
+
 pub fn own_address(stream: &Stream) -> SocketAddr {
     stream.local_addr().unwrap().as_socket().unwrap()
 }

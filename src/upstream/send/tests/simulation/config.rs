@@ -12,8 +12,8 @@ use crate::values::{List, Size, SocketOptions, Timeout};
 pub const SERVERS: usize = 4;
 /// Small, so that queues fill within a few steps.
 pub const LARGEST_QUEUE: usize = 600;
-const BALANCES: [Balance; 4] =
-    [Balance::RoundRobin, Balance::LeastConnections, Balance::Hash, Balance::All];
+const BALANCES: [Balance; 5] =
+    [Balance::RoundRobin, Balance::LeastConnections, Balance::Hash, Balance::All, Balance::First];
 const RINGS: [Ring; 3] = [Ring::CarbonCh, Ring::Fnv1aCh, Ring::JumpFnv1aCh];
 const POLICIES: [QueuePolicy; 3] =
     [QueuePolicy::Pause, QueuePolicy::DropNewest, QueuePolicy::DropOldest];

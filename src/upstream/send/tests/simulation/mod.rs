@@ -53,7 +53,7 @@ fn run_all(seeds: Range<u64>) {
         "{written} {dropped} {requeued}"
     );
     assert!(unacknowledged > 1000 && evicted > 1000, "{unacknowledged} {evicted}");
-    assert_eq!(reloads.len(), 16, "a pair of `balance` values was never reloaded between");
+    assert_eq!(reloads.len(), 25, "a pair of `balance` values was never reloaded between");
 }
 
 #[test]

@@ -101,7 +101,7 @@ impl Run {
     fn stop(&mut self) -> Result<(), String> {
         for at in 0..DESTINATIONS {
             self.worlds[at].recover();
-            for _ in 0..40 {
+            for _ in 0..60 {
                 self.worlds[at].work_off()?;
                 self.wake_clients();
                 self.check()?;

@@ -10,11 +10,12 @@ use super::config::{SERVERS, random_options};
 use super::oracle::{Oracle, number_of};
 use crate::stats::Dropped;
 use crate::upstream::disconnect::to_close;
+use crate::upstream::pool_state::Mode;
 use crate::upstream::send::Source;
 use crate::upstream::send::reconnect::Loss;
 use crate::upstream::send::tests::worker::Worker;
 use crate::upstream::send::tests::{Lines, new_pool, protocol};
-use crate::upstream::server_list::HealthSnapshot;
+use crate::upstream::snapshot::HealthSnapshot;
 use crate::upstream::{Balance, Pool, ServerProtocol};
 
 pub const WORKERS: usize = 2;
@@ -97,7 +98,10 @@ impl World {
                 self.reset(Loss::ServerClosed, |number| number == server);
             }
             82..85 => self.is_stalled[server] ^= true,
-            85..89 => self.check_health(),
+            85..88 => self.check_health(),
+            88 => {
+                self.set_mode(server, [Mode::Enabled, Mode::Draining, Mode::Disabled][worker % 3])
+            }
             89..93 => self.reload(),
             93..97 => {
                 let sources = [Source::Stream, Source::Datagram, Source::Mirror];
@@ -155,6 +159,7 @@ impl World {
     pub fn recover(&mut self) {
         (self.is_refusing, self.is_stalled) = Default::default();
         (0..SERVERS).for_each(|server| self.set_dark(server, false));
+        (0..SERVERS).for_each(|server| self.set_mode(server, Mode::Enabled));
     }
 
     /// Half a second in which the servers read all that they can.
@@ -253,6 +258,10 @@ impl World {
         }
     }
 
+    fn set_mode(&mut self, server: usize, mode: Mode) {
+        self.pool.set_mode(&[server.to_string()], mode);
+    }
+
     /// What the pool's timers do: a check of every server, or else a retry of the ejected ones.
     fn check_health(&mut self) {
         let has_checks = self.pool.server_list().options.health.is_some();
@@ -260,8 +269,11 @@ impl World {
             let is_refusing =
                 self.is_refusing[number_of(server)] || self.is_dark[number_of(server)];
             if has_checks {
-                let outcome =
-                    if is_refusing { Err(ErrorKind::ConnectionRefused.into()) } else { Ok(()) };
+                let outcome = if is_refusing {
+                    Err(ErrorKind::ConnectionRefused.into())
+                } else {
+                    Ok(String::new())
+                };
                 self.pool.note_check(server, &outcome);
             } else if !is_refusing && !server.is_up() {
                 self.pool.readmit(server);
@@ -288,7 +300,7 @@ impl World {
         if !Arc::ptr_eq(&before, &self.snapshot) {
             let closing = to_close(&before, &self.snapshot);
             let is_closed =
-                |number| closing.iter().any(|it| number_of(it) == number && !it.is_up());
+                |number| closing.iter().any(|(it, _)| number_of(it) == number && !it.is_up());
             self.reset(Loss::Local, is_closed);
             self.workers.iter_mut().for_each(|worker| worker.io.is_wake_due = true);
         }

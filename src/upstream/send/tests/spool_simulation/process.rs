@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::upstream::send::tests::worker::Worker;
 use crate::upstream::send::tests::{counts, new_pool, protocol};
-use crate::upstream::server_list::HealthSnapshot;
+use crate::upstream::snapshot::HealthSnapshot;
 use crate::upstream::spool::{self, Settings};
 use crate::upstream::{Pool, UpstreamOptions};
 

@@ -1,4 +1,4 @@
-//! `config/examples/database.toml`, end to end.
+//! One server and one backup with a plain check, as in the first release's database example.
 
 use pipewright::daemon::admin::report::ServerState;
 
@@ -10,7 +10,8 @@ use crate::support::{
     Daemon, Digest, MIB, Server, digest_to_end, random_bytes, wait_for, wait_until,
 };
 
-const EXAMPLE: &str = include_str!("../../../config/examples/database.toml");
+const EXAMPLE: &str =
+    include_str!("../../compatibility/format-1/configs/config/examples/database.toml");
 
 fn start(primary: &str, standby: &str) -> Daemon {
     let variables = [("DB_BIND", "127.0.0.1:0"), ("DB_PRIMARY", primary), ("DB_STANDBY", standby)];

@@ -1,0 +1,17 @@
+//! Health checks: what is said to a server, and what its answer means.
+
+mod dialogue;
+mod exchange;
+mod expect;
+mod http;
+mod mysql;
+mod options;
+mod postgres;
+pub mod probe;
+mod redis;
+#[cfg(test)]
+mod tests;
+
+pub use dialogue::{Outcome, Progress, is_wrong_role};
+pub use exchange::Exchange;
+pub use options::{CheckAddress, CheckProtocol, HealthOptions};
