@@ -151,13 +151,15 @@ impl Scenario for PerFrame {
             }
             _ => String::new(),
         };
+        // A reload to `first` takes servers out of use, which moves their queued frames as a fault does.
+        let balances = if self.has_server_faults() { 4 } else { 3 };
         self.route.config("frame", &servers, rng)
             + &spool
             + if self.goes_dark() { "socket.ack_timeout = '500ms'\n" } else { "" }
             + if self.resends() { "resend = true\n" } else { "" }
             + ["", "queue = '64KiB'\n"][rng.usize(..2)]
             + ["", "balance = 'least_connections'\n", "balance = 'hash'\n", "balance = 'first'\n"]
-                [rng.usize(..4)]
+                [rng.usize(..balances)]
     }
 
     fn run(&self, control: &SharedControl<'_>, address: &str, rng: &mut Rng) {
