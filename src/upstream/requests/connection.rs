@@ -187,9 +187,13 @@ impl Connection {
             && io.state(self.channel).is_inside_frame
     }
 
+    pub fn is_flushed(&self) -> bool {
+        self.output.is_empty()
+    }
+
     /// Returns whether there was anything to write.
     pub fn flush(&mut self, io: &mut impl Io) -> bool {
-        let has_output = !self.output.is_empty();
+        let has_output = !self.is_flushed();
         if has_output {
             let framing = self.settings.framing(self.is_fallback);
             self.output.flush(framing, |frames| io.write(self.channel, frames));

@@ -247,7 +247,7 @@ impl Link {
             }
         };
         match outcome {
-            Ok(()) => self.put_back(connection),
+            Ok(()) => self.put_back(cx.io, connection),
             Err(error) => {
                 let (upstream, server) = (&cx.pool.name, self.completion.server.identity());
                 tracing::warn!(upstream, server, %error, "closing a connection to a server");
@@ -269,12 +269,14 @@ impl Link {
     }
 
     /// A UDP server has no connections to count and no order to keep, so a new socket need not wait.
-    fn put_back(&mut self, mut connection: Box<Connection>) {
+    fn put_back(&mut self, io: &mut impl Io, mut connection: Box<Connection>) {
         let drains =
             connection.is_retiring() && connection.framing().is_datagram && self.draining.is_none();
         match drains {
             true => {
                 connection.retire();
+                // It may have been given requests earlier in this turn.
+                connection.flush(io);
                 self.draining = Some(connection);
             }
             false => self.state = State::Open(connection),
@@ -391,9 +393,13 @@ impl Link {
             && let Some(connection) = self.take_connection(connection.id)
             && let Some(connection) = self.tend(cx, connection)
         {
-            self.put_back(connection);
+            self.put_back(cx.io, connection);
         }
         self.write(cx);
+        debug_assert!(
+            self.draining.as_ref().is_none_or(|it| it.is_flushed()),
+            "a request would never be sent"
+        );
         self.connect_if_needed(cx);
         self.publish();
         self.deadline(cx.settings)
