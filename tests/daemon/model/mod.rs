@@ -27,8 +27,9 @@ use self::control::SharedControl;
 use crate::support::*;
 
 /// Each of two workers keeps up to 4 MiB each of outboxes, frame buffers and datagram read buffers.
-/// The rest is for code pages that were not loaded yet, and for the control socket's threads.
-const MEMORY_SLACK: usize = (2 * 12 + 8) * MIB;
+/// The rest is for code pages that were not loaded yet, for the control socket's threads, and for the
+/// heap's fragments after the reloads of a hundred listeners.
+const MEMORY_SLACK: usize = (2 * 12 + 12) * MIB;
 
 type Check<'a> = Box<dyn FnOnce() + 'a>;
 

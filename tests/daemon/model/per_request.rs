@@ -154,7 +154,7 @@ impl Scenario for PerRequest {
             + &format!("dns_refresh = '{}s'\n", rng.u32(1..1_000_000))
             + balances[rng.usize(..4)]
             + if self.route.back == Tcp && !self.has_server_faults() && rng.bool() {
-                "health = { interval = '1h', timeout = '1m' }\n"
+                "health = { interval = '5s', timeout = '1m' }\n"
             } else {
                 ""
             }
