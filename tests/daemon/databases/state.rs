@@ -99,3 +99,23 @@ fn a_folder_that_cannot_be_entered_stops_only_a_config_that_never_fails_back() {
     assert_eq!(launch("never").spawn().wait_for_exit().code(), Some(1));
     fs::set_permissions(&dir, fs::Permissions::from_mode(0o700)).unwrap();
 }
+
+#[test]
+fn a_stop_serves_a_client_that_waits_for_a_check_and_keeps_the_failover_that_this_causes() {
+    let (a, b, dir) =
+        (Node::new('a', None), Node::new('b', Some(200)), tempfile::tempdir().unwrap());
+    let config =
+        pool(&format!("{}{CHECKS}\nbalance = 'first'\nfailback = 'never'", servers([&a, &b])));
+    let config = config.replace("[runtime]", "[runtime]\nshutdown_timeout = '10m'");
+    let mut daemon = launch(&config, dir.path()).start();
+    let client = waiting_client(&daemon);
+    daemon.signal(nix::sys::signal::SIGTERM);
+    wait_until("the stop to begin", || daemon.status().stopping);
+    a.set(503);
+    assert_eq!(server_name(&client), Some('b'));
+    drop(client);
+    assert_eq!(daemon.wait_for_exit().code(), Some(0));
+    a.set(200);
+    let daemon = launch(&config, dir.path()).start();
+    assert_eq!(servers_reached(&daemon.address("in"), 1), "b");
+}

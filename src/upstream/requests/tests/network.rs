@@ -59,6 +59,7 @@ pub struct Network {
     pub arrivals: HashMap<(u16, u32), u32>,
     /// Whether a client's requests must come in order, as they do while none is tried again.
     pub checks_order: bool,
+    pub has_coalesced: bool,
     pub error: Option<String>,
     /// A planted fault.
     pub swaps_replies: bool,
@@ -74,6 +75,7 @@ impl Network {
             timers: Vec::new(),
             arrivals: HashMap::new(),
             checks_order: false,
+            has_coalesced: false,
             error: None,
             swaps_replies: false,
         }
@@ -205,7 +207,9 @@ impl Io for Network {
         pool.note_unanswered(server, error);
     }
 
-    fn coalesce(&mut self) {}
+    fn coalesce(&mut self) {
+        self.has_coalesced = true;
+    }
 
     fn poll_soon(&mut self, lane: Lane) {
         self.due_soon.push(lane);

@@ -467,3 +467,26 @@ impl World {
         }
     }
 }
+
+#[test]
+fn a_busy_dispatcher_has_its_loop_wait_unless_coalesce_is_off() {
+    for (key, expected) in [("", true), ("coalesce = false", false)] {
+        let mut world = World::new(0);
+        let options = format!(
+            "servers = {{ name = '{}', address = '127.0.0.1:1' }}\n[requests]\nconnections = 1\n{key}",
+            SERVERS[0]
+        );
+        world.pool.configure(&toml::from_str(&options).unwrap(), None);
+        world.backend = backend(&world.pool);
+        for client in 0..1000 {
+            world.add_client();
+            world.send(client);
+            while let Some(worker) = world.mail.iter().position(|mail| !mail.is_empty()) {
+                world.deliver(worker);
+            }
+            world.end_turn();
+            world.pass(Duration::from_micros(20));
+        }
+        assert_eq!(world.network.has_coalesced, expected, "{key}");
+    }
+}
