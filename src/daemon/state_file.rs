@@ -1,18 +1,18 @@
 //! The file in `state_dir` that keeps drained and disabled servers, and failovers, across a restart.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::upstream::PoolState;
+use crate::values::read_at_most;
 
 const NAME: &str = "servers.json";
 const VERSION: u32 = 1;
-const LARGEST: u64 = 16 << 20;
+const LARGEST: usize = 16 << 20;
 
 /// By upstream. One with nothing to keep is left out.
 pub type States = BTreeMap<String, PoolState>;
@@ -37,17 +37,14 @@ pub fn path_in(state_dir: &Path) -> PathBuf {
 
 /// A file that does not exist has no states. The error is a message for the operator.
 pub fn read(path: &Path) -> Result<States, String> {
-    let mut bytes = Vec::new();
-    // Without the flag, a named pipe would hold up the start for ever.
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    let outcome = match file.and_then(|file| file.take(LARGEST).read_to_end(&mut bytes)) {
+    let outcome = match read_at_most(path, LARGEST) {
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
         {
             Ok(States::new())
         }
         Err(error) => Err(format!("cannot be read: {error}")),
-        Ok(_) => decode(&bytes),
+        Ok(bytes) => decode(&bytes),
     };
     outcome.map_err(|why| {
         format!(

@@ -30,7 +30,7 @@ mod server_options;
 mod snapshot;
 pub mod spool;
 
-pub use check::{CheckAddress, CheckProtocol, Exchange, HealthOptions, Progress};
+pub use check::{CheckAddress, CheckProtocol, HealthOptions};
 pub use connect::dial::ConnectHandle;
 pub use connect::search::{Connection, connect};
 pub use dry_run::DryRun;

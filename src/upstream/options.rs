@@ -127,6 +127,11 @@ impl UpstreamOptions {
         self.balance == Balance::All || self.replicas > 1
     }
 
+    /// Whether each frame has servers of its own, for which it waits.
+    pub(super) fn has_owners(&self) -> bool {
+        self.waits_for_own_server() || self.makes_copies()
+    }
+
     pub fn all_down(&self) -> AllDown {
         let has_protocol = self.health.as_ref().is_some_and(|health| health.protocol.is_some());
         self.all_down.unwrap_or(if has_protocol { AllDown::Refuse } else { AllDown::Try })

@@ -1,12 +1,10 @@
 //! Values that the config names, and does not hold: `{ env = "NAME" }` and `{ file = "path" }`.
 
-use std::fs::OpenOptions;
-use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::OpenOptionsExt;
 use std::{env, fmt};
 
 use super::address::expand_variables;
+use super::file::read_at_most;
 use super::size::{MIB, Size};
 
 const LARGEST_FILE: Size = Size(MIB);
@@ -34,10 +32,7 @@ impl Origin {
 }
 
 fn read_file(path: &str) -> Result<Vec<u8>, String> {
-    let mut bytes = Vec::new();
-    // Without the flag, a named pipe would hold up a reload for ever.
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(path);
-    file.and_then(|file| file.take(LARGEST_FILE.0 as u64 + 1).read_to_end(&mut bytes))
+    let bytes = read_at_most(path.as_ref(), LARGEST_FILE.0 + 1)
         .map_err(|error| format!("cannot read `{path}`: {error}"))?;
     if bytes.len() > LARGEST_FILE.0 {
         return Err(format!("`{path}` is larger than {LARGEST_FILE}"));

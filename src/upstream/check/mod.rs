@@ -12,6 +12,5 @@ mod redis;
 #[cfg(test)]
 mod tests;
 
-pub use dialogue::{Outcome, Progress, is_wrong_role};
-pub use exchange::Exchange;
+pub use dialogue::{Outcome, is_wrong_role};
 pub use options::{CheckAddress, CheckProtocol, HealthOptions};

@@ -1,7 +1,8 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::*;
+use super::dialogue::{Progress, is_wrong_role};
+use super::exchange::Exchange;
 
 fn exchange(keys: &str) -> Exchange {
     let mut exchange = Exchange::new(&toml::from_str(keys).unwrap(), &"db:80".parse().unwrap());

@@ -218,8 +218,7 @@ impl Queues {
         }
         let (mut tally, mut orphaned, mut has_transferred) = (Tally::default(), 0, false);
         let (key, has_spool) = (self.key, self.links.has_spool());
-        let options = &self.links.server_list().options;
-        let has_owners = options.waits_for_own_server() || options.makes_copies();
+        let has_owners = self.links.server_list().options.has_owners();
         self.links.finish_draining(io, &self.pool, key, |link, successor| {
             // No other server can take these, so a server that is being drained gets them first.
             if has_owners

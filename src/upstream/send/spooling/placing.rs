@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::backlogs::Backlogs;
-use super::route::{destination_of, has_owners};
+use super::route::destination_of;
 use crate::engine::Frames;
 use crate::upstream::hashing::Slot;
 use crate::upstream::send::accounting::Tally;
@@ -72,7 +72,7 @@ impl Placing<'_> {
         let Queues { links, distributor, .. } = queues;
         let options = links.server_list().options.clone();
         let mut diverted = Vec::new();
-        if has_owners(&options) {
+        if options.has_owners() {
             let diverts = |&at: &usize| {
                 let is_held = || backlogs.holds(&destination_of(links.get(at), &options), links);
                 Some(at) != self.own
@@ -116,7 +116,7 @@ impl Placing<'_> {
             if placed == rest.len() && taken < self.frames.len() {
                 continue;
             }
-            if taken == self.frames.len() || !self.overflows || !has_owners(&options) {
+            if taken == self.frames.len() || !self.overflows || !options.has_owners() {
                 return taken;
             }
             let is_new = |at: &usize| Some(*at) != self.own && !diverted.contains(at);

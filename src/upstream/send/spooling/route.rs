@@ -25,11 +25,6 @@ pub enum Route {
     Balanced { own: Option<usize> },
 }
 
-/// Whether each frame has servers of its own, for which it waits.
-pub fn has_owners(options: &UpstreamOptions) -> bool {
-    options.waits_for_own_server() || options.makes_copies()
-}
-
 /// The lane of a link's new frames, if they have owners.
 pub fn destination_of(link: &Link, options: &UpstreamOptions) -> Destination {
     let server = link.server().group.name().clone();
@@ -73,10 +68,10 @@ pub fn route(destination: &Destination, links: &LinkSet, now: Instant) -> Route 
         Destination::Chosen(_) if position.is_some_and(stays) => by_own_link(Route::Direct),
         _ if !links.has_server() => Route::Down,
         // A lone server gets the batches as they are, with no copy.
-        _ if links.len() == 1 && !has_owners(options) && wants_more(links.get(0)) => {
+        _ if links.len() == 1 && !options.has_owners() && wants_more(links.get(0)) => {
             Route::Direct(0)
         }
-        _ if has_owners(options) || links.serving().any(wants_more) => {
+        _ if options.has_owners() || links.serving().any(wants_more) => {
             Route::Balanced { own: None }
         }
         _ => Route::Wait,

@@ -9,7 +9,7 @@ use super::disk::Disk;
 use super::meter::Meter;
 use super::pace::Pace;
 use super::placing::{Placing, Terms};
-use super::route::{READ_AHEAD, Route, has_owners, route};
+use super::route::{READ_AHEAD, Route, route};
 use super::transfer;
 use crate::engine::{Frames, Span};
 use crate::stats::{Dropped, Stat};
@@ -105,7 +105,7 @@ impl Spooler {
         let held = self.measure_memory(io, queues);
         self.meter.advance(io.now(), || bytes_written(queues));
         let options = &queues.links.server_list().options;
-        let (has_owners, drops) = (has_owners(options), options.when_full != QueuePolicy::Pause);
+        let (has_owners, drops) = (options.has_owners(), options.when_full != QueuePolicy::Pause);
         let terms = Terms { source, drops, uses_reserve: self.is_stopping, held };
         // Frames that were dealt to servers that turn out to be down would lose their order.
         let is_direct = queues.links.has_server()
