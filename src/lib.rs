@@ -13,5 +13,6 @@ pub mod framing;
 pub mod handlers;
 pub mod protocol;
 pub mod stats;
+pub mod tls;
 pub mod upstream;
 pub mod values;

@@ -101,6 +101,9 @@ counters! {
     BadHeader = "bad_header",
     HeaderTimeout = "header_timeout",
     NoRoute = "no_route",
+    NotTls = "not_tls",
+    TlsHandshake = "tls_handshake",
+    TlsTimeout = "tls_timeout",
 }
 
 counters! {
@@ -128,6 +131,8 @@ counters! {
     ServerClosed = "server_closed",
     ClientReset = "client_reset",
     ServerReset = "server_reset",
+    /// The peer has ended a TLS stream without saying so, and so it may be incomplete.
+    NoCloseNotify = "no_close_notify",
     Idle = "idle",
     HalfCloseTimeout = "half_close_timeout",
     SessionTimeout = "session_timeout",

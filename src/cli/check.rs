@@ -140,6 +140,11 @@ fn upstream_tree(UpstreamPlan { name, options, pipeline, .. }: &UpstreamPlan) ->
         options.requests.password.as_ref().map(|_| "logs in".into()),
         options.send_proxy.map(|version| format!("PROXY {version}")),
         options.via.as_ref().map(|proxy| format!("via http://{proxy}")),
+        options
+            .tls
+            .options
+            .as_ref()
+            .map(|tls| if tls.insecure { "unverified TLS" } else { "TLS" }.into()),
         options.max_datagram.map(|size| format!("datagrams up to {size}")),
     ];
     let handlers = pipeline.iter().flat_map(|entries| entries.iter()).map(label);

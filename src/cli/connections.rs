@@ -23,14 +23,16 @@ pub fn run(remote: &Remote, source: &Source) -> Result<(), Failure> {
     })
 }
 
-fn table(connections: &[Connection]) -> Table<12> {
+fn table(connections: &[Connection]) -> Table<15> {
     #[rustfmt::skip]
     let columns = [
         Right("ID"), Left("LISTENER"), Left("PEER"), Left("SERVER"), Right("AGE"),
         Right("IN"), Right("OUT"), Right("FRAMES IN"), Right("FRAMES OUT"),
         Right("QUEUED IN"), Right("QUEUED OUT"), Left("STALLED"),
+        Left("TLS"), Left("SNI"), Left("SUBJECT"),
     ];
     let rows = connections.iter().map(|connection| {
+        let tls = connection.tls.as_ref();
         [
             connection.id.to_string().into(),
             (&connection.listener).into(),
@@ -49,9 +51,13 @@ fn table(connections: &[Connection]) -> Table<12> {
                 Some(Stalled::Server) => Cell::styled("server", WARNING),
                 Some(Stalled::Both) => Cell::styled("both", WARNING),
             },
+            tls.map_or("-", |tls| &tls.version).into(),
+            tls.and_then(|tls| tls.sni.as_deref()).unwrap_or("-").into(),
+            tls.and_then(|tls| tls.subject.as_deref()).unwrap_or("-").into(),
         ]
     });
-    Table::new(columns, rows)
+    let has_tls = connections.iter().any(|connection| connection.tls.is_some());
+    Table::new(columns, rows).without_last(if has_tls { 0 } else { 3 })
 }
 
 #[cfg(test)]

@@ -40,13 +40,19 @@ pub enum Column {
 pub struct Table<const N: usize> {
     columns: [Column; N],
     rows: Vec<[Cell; N]>,
+    shown: usize,
 }
 
 impl<const N: usize> Table<N> {
     pub fn new(columns: [Column; N], rows: impl IntoIterator<Item = [Cell; N]>) -> Self {
         let headings =
             columns.map(|(Column::Left(name) | Column::Right(name))| Cell::styled(name, HEADING));
-        Self { columns, rows: [headings].into_iter().chain(rows).collect() }
+        Self { columns, rows: [headings].into_iter().chain(rows).collect(), shown: N }
+    }
+
+    /// Leaves out the last `count` columns.
+    pub fn without_last(self, count: usize) -> Self {
+        Self { shown: N - count, ..self }
     }
 
     /// Writes the table after a blank line, or nothing if it has no rows.
@@ -64,7 +70,8 @@ impl<const N: usize> Table<N> {
         });
         for row in &self.rows {
             let mut line = String::new();
-            for ((Cell { text, style }, column), width) in row.iter().zip(self.columns).zip(widths)
+            for ((Cell { text, style }, column), width) in
+                row.iter().zip(self.columns).zip(widths).take(self.shown)
             {
                 let style = if colour { *style } else { Style::new() };
                 let padding = " ".repeat(width - text.chars().count());

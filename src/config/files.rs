@@ -1,13 +1,14 @@
-//! The texts that a config is made of: its file, and those that `include` names.
+//! The texts that a config is made of: its file, those that `include` names, and its certificates.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 
-use crate::document::{Document, Span};
+use crate::document::{Document, Node, Span};
+use crate::tls;
 use crate::values::{MIB, Size, expand_variables};
 
 const MAX_TEXT: Size = Size(16 * MIB);
@@ -17,6 +18,8 @@ const MAX_INCLUDED: usize = 10_000;
 pub struct Files {
     pub main: String,
     pub includes: Vec<Include>,
+    /// The files that a `tls` names, each with a digest of its content.
+    pub tls: Vec<(PathBuf, Option<u64>)>,
 }
 
 /// One pattern of `include`.
@@ -40,19 +43,55 @@ impl Files {
             None => patterns_in(&main),
         };
         let seen = HashSet::from_iter(path.and_then(|path| path.canonicalize().ok()));
-        let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
+        let folder = folder_of(path);
         let mut reader = Reader { folder, seen, size: main.len() };
-        Self {
-            includes: patterns
-                .into_iter()
-                .map(|(span, pattern)| reader.include(span, pattern))
-                .collect(),
-            main,
+        let includes = patterns.into_iter().map(|(span, pattern)| reader.include(span, pattern));
+        let mut files = Self { includes: includes.collect(), main, tls: Vec::new() };
+        let paths =
+            match earlier.filter(|it| (&it.main, &it.includes) == (&files.main, &files.includes)) {
+                Some(same) => same.tls.iter().map(|(path, _)| path.clone()).collect(),
+                None => files.tls_paths(folder),
+            };
+        files.tls.extend(paths.into_iter().map(|path| (path.clone(), tls::digest_of_file(&path))));
+        files
+    }
+
+    /// They are taken from the text, so that those of a config with errors are watched too.
+    fn tls_paths(&self, folder: &Path) -> BTreeSet<PathBuf> {
+        let mut paths = BTreeSet::new();
+        let texts = self.included().map(|(_, text)| text).chain([&self.main]);
+        for text in texts.filter(|text| text.to_ascii_lowercase().contains("tls")) {
+            let Ok(document) = Document::parse(without_bom(text), 0) else { continue };
+            visit_tls_paths(document.root(), false, &mut |path| {
+                paths.extend(expand_variables(path).map(|path| folder.join(path)))
+            });
         }
+        paths
     }
 
     pub fn included(&self) -> impl Iterator<Item = &(PathBuf, String)> {
         self.includes.iter().flat_map(|include| include.files.iter().flatten())
+    }
+}
+
+/// What the paths in the config at `path` are relative to.
+pub(super) fn folder_of(path: Option<&Path>) -> &Path {
+    path.and_then(Path::parent).unwrap_or(Path::new(""))
+}
+
+fn visit_tls_paths(node: Node, is_in_tls: bool, visit: &mut impl FnMut(&str)) {
+    for table in node.items().into_iter().filter(|item| item.is_table()) {
+        let is_handler = table
+            .get("type")
+            .and_then(Node::as_str)
+            .is_some_and(|it| it.eq_ignore_ascii_case("tls"));
+        let is_in_tls = is_in_tls || is_handler;
+        for (key, value) in table.entries() {
+            match value.as_str() {
+                Some(path) if is_in_tls && tls::FILE_KEYS.contains(&key) => visit(path),
+                _ => visit_tls_paths(value, key == "tls" || (is_in_tls && key == "certs"), visit),
+            }
+        }
     }
 }
 

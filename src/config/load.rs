@@ -1,6 +1,7 @@
 //! Reads a whole document, and runs the checks that span its tables.
 
 use std::collections::HashMap;
+use std::path::Path;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, de};
@@ -10,7 +11,7 @@ use super::files::Files;
 use super::plan::{ListenerPlan, Plan, UpstreamPlan};
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use super::table::{Table, named_tables};
-use super::{cycles, framer_use, listener, requests, spools, upstream};
+use super::{cycles, framer_use, listener, requests, spools, tls, upstream};
 use crate::document::{Node, Report, read_later};
 use crate::handlers::{Destinations, Per, PipelineSchema, Target};
 use crate::upstream::QueuePolicy;
@@ -61,14 +62,14 @@ fn format<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32>, D::
     }
 }
 
-/// The plan is valid only if `report` has no errors afterwards.
-pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
+/// The plan is valid only if `report` has no errors afterwards. `folder` is that of the main file.
+pub(super) fn load(root: Node, folder: &Path, report: &mut Report) -> Option<Plan> {
     let File { mut runtime, log, admin, .. } = report.read(root)?;
     let mut upstreams: Vec<_> = named_tables(root, "upstream", report)
         .into_iter()
         .filter_map(|(name, node)| upstream::read(name, node, report))
         .collect();
-    let listeners: Vec<_> = named_tables(root, "listener", report)
+    let mut listeners: Vec<_> = named_tables(root, "listener", report)
         .into_iter()
         .filter_map(|(name, node)| listener::read(name, node, report))
         .collect();
@@ -83,6 +84,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
 
     spools::locate(&mut runtime, &mut upstreams, root, report);
 
+    let certificates = tls::load(folder, &mut listeners, &mut upstreams, report);
     let destinations = destinations(&upstreams, report);
     for upstream in &upstreams {
         upstream::check_pipeline(&upstream.plan, &destinations, report);
@@ -105,6 +107,7 @@ pub(super) fn load(root: Node, report: &mut Report) -> Option<Plan> {
         admin,
         listeners: listeners.into_iter().map(|listener| listener.plan).collect(),
         upstreams: upstreams.into_iter().map(|upstream| upstream.plan).collect(),
+        certificates,
         warnings: Vec::new(),
         files: Files::default(),
     })

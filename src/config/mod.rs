@@ -17,6 +17,7 @@ mod settings;
 mod source;
 mod spools;
 mod table;
+mod tls;
 mod upstream;
 
 pub use files::{Files, read_regular_file};

@@ -7,6 +7,7 @@ use super::files::Files;
 use super::settings::{AdminOptions, LogOptions, RuntimeOptions};
 use crate::document::read_later;
 use crate::handlers::{Destination, Entries, PipelineSchema};
+use crate::tls::Certificate;
 use crate::upstream::UpstreamOptions;
 use crate::values::{Address, List, SocketOptions, Timeout, non_empty, within};
 
@@ -18,6 +19,7 @@ pub struct Plan {
     /// In the order of the file. There is at least one.
     pub listeners: Vec<ListenerPlan>,
     pub upstreams: Vec<UpstreamPlan>,
+    pub certificates: Vec<Certificate>,
     /// One line each: `FILE:LINE:COLUMN: message`.
     pub warnings: Vec<String>,
     /// The texts that this was made from.

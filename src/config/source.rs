@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
-use super::files::{Files, read_text, without_bom};
+use super::files::{Files, folder_of, read_text, without_bom};
 use super::include;
 use super::load::load;
 use super::plan::Plan;
@@ -62,7 +62,8 @@ impl Source {
     pub fn parse_files(&self, files: Files) -> Result<Plan, ConfigError> {
         let (name, mut report) = (self.to_string(), Report::default());
         let (document, renderer) = include::parse(&name, &files, &mut report);
-        let plan = document.and_then(|document| load(document.root(), &mut report));
+        let plan = document
+            .and_then(|document| load(document.root(), folder_of(self.path()), &mut report));
         match plan {
             Some(plan) if report.errors().len() == 0 => {
                 let warnings = report.warnings().map(|warning| renderer.one_line(warning));

@@ -63,7 +63,9 @@ pub fn pipe(mut plan: Plan, options: &PipeOptions) -> Result<(), String> {
 /// Reduces the plan to standard input and the `local:` addresses, which the chosen listener may
 /// send to.
 fn keep_what_is_needed(plan: &mut Plan, chosen: &str) {
-    for ListenerPlan { name, bind, .. } in &mut plan.listeners {
+    for ListenerPlan { name, bind, pipeline, .. } in &mut plan.listeners {
+        // Standard input is plaintext.
+        pipeline.entries.retain(|entry| name != chosen || entry.spec.tls().is_none());
         bind.0.retain(Address::is_local);
         bind.0.extend((name == chosen).then(|| Address::Local(STDIO_PORT.into())));
     }

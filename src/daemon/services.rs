@@ -351,6 +351,7 @@ impl Services {
         Inventory {
             listeners: plan.listeners.iter().filter_map(entry).collect(),
             pools: self.pools.all().cloned().collect(),
+            certificates: plan.certificates.clone(),
         }
     }
 }

@@ -109,7 +109,7 @@ mod tests {
     use super::*;
 
     fn files(main: impl Into<String>) -> Files {
-        Files { main: main.into(), includes: Vec::new() }
+        Files { main: main.into(), ..Files::default() }
     }
 
     /// Each letter is the file's content at one poll.

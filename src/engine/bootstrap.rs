@@ -15,7 +15,7 @@ use super::channel::state::{CloseMode, Flags, Lifecycle, Phase};
 use super::channel::{Channel, ChannelId, Role, acknowledgement, deadline};
 use super::event_loop::EventLoop;
 use super::loop_core::LoopCore;
-use super::transport::{self, LocalPort, Stream, Transport};
+use super::transport::{self, LocalPort, StreamSocket, Transport};
 use crate::stats::{CloseReason, Stat};
 use crate::values::SocketOptions;
 
@@ -159,7 +159,7 @@ impl Bootstrap {
         };
         Ok(match remote {
             Remote::Tcp(address) => {
-                Transport::Stream(Stream::Tcp(connect(&(*address).into(), Type::STREAM)?))
+                Transport::from(StreamSocket::Tcp(connect(&(*address).into(), Type::STREAM)?))
             }
             Remote::Udp(address) => Transport::Datagram(connect(&(*address).into(), Type::DGRAM)?),
             Remote::Unix(address) => {
@@ -167,12 +167,14 @@ impl Bootstrap {
                     kind @ io::ErrorKind::WouldBlock => io::Error::new(kind, "its backlog is full"),
                     _ => error,
                 };
-                Transport::Stream(Stream::Unix(connect(address, Type::STREAM).map_err(explain)?))
+                Transport::from(StreamSocket::Unix(
+                    connect(address, Type::STREAM).map_err(explain)?,
+                ))
             }
             Remote::Local(port, addresses) => {
                 let (socket, reset) = port.connect(**addresses)?;
                 self.options.apply_buffers(&socket)?;
-                Transport::Stream(Stream::Local(socket, reset))
+                Transport::from(StreamSocket::Local(socket, reset))
             }
         })
     }

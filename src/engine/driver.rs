@@ -12,6 +12,7 @@ use super::channel::state::Flags;
 use super::event_loop::{EventLoop, LoopSettings};
 use super::group::{LoopHandle, RemoteTask};
 use super::pipeline::dispatch::{run_deferred, run_task};
+use super::transport::tls::handshake;
 use super::{timers, transport};
 
 const EVENTS_A_TURN: usize = 256;
@@ -93,7 +94,8 @@ impl LoopDriver {
         run_deferred(event_loop);
         // A channel that uses up its share rejoins the back of the list, and waits for the next
         // turn.
-        for _ in 0..event_loop.core.ready.len() {
+        let (ready, handshakes) = (event_loop.core.ready.len(), event_loop.core.handshakes.len());
+        for _ in 0..ready {
             let Some(id) = event_loop.core.ready.pop_front() else { break };
             if let Some(channel) = event_loop.channels.get_mut(id) {
                 channel.flags -= Flags::IN_READY_LIST;
@@ -103,6 +105,11 @@ impl LoopDriver {
             }
         }
         Self::write_dirty(event_loop);
+        if event_loop.core.handshakes.len() > 0 {
+            let has_served_others = handshakes + ready > event_loop.core.handshakes.len();
+            handshake::run_waiting(event_loop, has_served_others);
+            Self::write_dirty(event_loop);
+        }
         self.has_tasks |= event_loop.handle().take_notification();
         if self.has_tasks
             || event_loop

@@ -13,7 +13,7 @@ use super::driver::LoopDriver;
 use super::event_loop::EventLoop;
 use super::pipeline::Pipeline;
 use super::pipeline::message::{Frames, Message, Span};
-use super::transport::{SharedMemory, Stream, Transport, datagram};
+use super::transport::{SharedMemory, StreamSocket, Transport, datagram};
 use crate::stats::{CloseReason, Counters};
 
 pub struct EmbeddedChannel {
@@ -30,7 +30,7 @@ impl EmbeddedChannel {
     pub const PEER: &str = "192.0.2.1:40000";
 
     pub fn stream(build: impl FnOnce(&mut Pipeline)) -> Self {
-        Self::new(|memory| Transport::Stream(Stream::Memory(memory)), build)
+        Self::new(|memory| Transport::from(StreamSocket::Memory(memory)), build)
     }
 
     pub fn datagram(build: impl FnOnce(&mut Pipeline)) -> Self {
@@ -67,7 +67,7 @@ impl EmbeddedChannel {
 
     /// Starts another stream on the same loop and in the same group. Its peer sends nothing.
     pub fn add_neighbour(&mut self, pipeline: Pipeline) -> ChannelId {
-        let transport = Transport::Stream(Stream::Memory(Rc::default()));
+        let transport = Transport::from(StreamSocket::Memory(Rc::default()));
         let channel = Channel::new(
             Role::Client,
             transport,

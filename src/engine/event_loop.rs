@@ -25,8 +25,10 @@ use super::loop_core::{LoopCore, Task};
 use super::pipeline::message::Message;
 use super::pipeline::{Edit, Event, Pipeline, dispatch};
 use super::timers::{Action, Repeat, TimerId};
+use super::transport::tls::handshake;
 use super::transport::{self, Acceptor};
 use crate::stats::{CloseReason, Counter};
+use crate::tls::Session;
 
 /// What all loops share. A reload may change the values.
 pub struct LoopSettings {
@@ -292,6 +294,29 @@ impl EventLoop {
         } else {
             self.pause(source, Pause::BACKPRESSURE);
         }
+    }
+
+    // TLS.
+
+    /// Starts a handshake, whose [`Handshake`](super::Handshake) events go through the pipeline. What
+    /// has been written goes out first, unencrypted. What is written later waits for the handshake.
+    pub fn start_tls(&mut self, id: ChannelId, session: Box<dyn Session>) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            handshake::start(channel, &mut self.core, session);
+        }
+    }
+
+    /// Gives a handshake the bytes that were read before it started.
+    pub fn push_tls_input(&mut self, id: ChannelId, bytes: &[u8]) {
+        if let Some(channel) = self.channels.get_mut(id) {
+            handshake::push_input(channel, &mut self.core, bytes);
+        }
+    }
+
+    /// Finishes a handshake without the server's verdict on our certificate. All output counts as
+    /// unacknowledged until that comes, or until the connection has lasted for `confirm_after`.
+    pub fn skip_tls_verdict(&mut self, id: ChannelId, confirm_after: Duration) {
+        handshake::skip_verdict(self, id, confirm_after);
     }
 
     // Pairs.

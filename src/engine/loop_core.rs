@@ -9,6 +9,7 @@ use super::channel::ChannelId;
 use super::coalescing::Coalescing;
 use super::event_loop::{EventLoop, LoopSettings};
 use super::timers::{Action, TimerId, Timers};
+use super::transport::tls::handshake::Handshakes;
 use super::transport::{DatagramBatch, PipePool};
 
 pub(super) type Task = Box<dyn FnOnce(&mut EventLoop)>;
@@ -32,6 +33,7 @@ pub(super) struct LoopCore {
     pub ready: VecDeque<ChannelId>,
     /// Channels to write at the end of the turn.
     pub dirty: VecDeque<ChannelId>,
+    pub handshakes: Handshakes,
     pub budget: LocalBudget,
     pub pipes: PipePool,
     pub coalescing: Coalescing,
@@ -47,6 +49,7 @@ impl LoopCore {
             deferred: VecDeque::new(),
             ready: VecDeque::new(),
             dirty: VecDeque::new(),
+            handshakes: Handshakes::default(),
             budget: LocalBudget::new(settings),
             pipes: PipePool::default(),
             coalescing: Coalescing::default(),
@@ -56,6 +59,7 @@ impl LoopCore {
 
     pub fn has_work(&self) -> bool {
         !(self.ready.is_empty() && self.dirty.is_empty() && self.deferred.is_empty())
+            || self.handshakes.len() > 0
     }
 
     pub fn defer(&mut self, task: impl FnOnce(&mut EventLoop) + 'static) {

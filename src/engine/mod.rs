@@ -49,4 +49,5 @@ pub use pipeline::{Edit, Event, HandlerRole, Inbound, Initializer, Outbound, Pip
 pub use server_bootstrap::{Accepted, Bound, ServerBootstrap};
 pub use server_channel::ServerChannel;
 pub use timers::{Repeat, TimerId};
+pub use transport::tls::handshake::Handshake;
 pub use transport::{LocalPort, MAX_DATAGRAM, bridge_stdio, kernel_drops, release_free_memory};

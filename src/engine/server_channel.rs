@@ -10,7 +10,7 @@ use super::event_loop::EventLoop;
 use super::group::LoopHandle;
 use super::pipeline::{Initializer, Pipeline, dispatch};
 use super::server_bootstrap::{Accepted, Connection, ServerBootstrap};
-use super::transport::{self, Acceptor, ReservedFd, Stream, Transport, sessions};
+use super::transport::{self, Acceptor, ReservedFd, StreamSocket, Transport, sessions};
 use crate::stats::{CloseReason, Stat};
 
 /// Controls a listening channel from any thread. Each method queues a task on the channel's loop,
@@ -143,10 +143,10 @@ fn open_client(event_loop: &mut EventLoop, client: Accepted, initializer: &Initi
         return;
     };
     let (transport, reserved_fd) = match client.connection {
-        Connection::Tcp(socket, fd) => (Transport::Stream(Stream::Tcp(socket)), fd),
-        Connection::Unix(socket, fd) => (Transport::Stream(Stream::Unix(socket)), fd),
+        Connection::Tcp(socket, fd) => (Transport::from(StreamSocket::Tcp(socket)), fd),
+        Connection::Unix(socket, fd) => (Transport::from(StreamSocket::Unix(socket)), fd),
         Connection::Local(socket, reset, fd) => {
-            (Transport::Stream(Stream::Local(socket, reset)), fd)
+            (Transport::from(StreamSocket::Local(socket, reset)), fd)
         }
         Connection::Session(session) => (Transport::Session(session), Default::default()),
     };

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::admission::{ip_filter, limit, proxy_protocol};
+use super::admission::{ip_filter, limit, proxy_protocol, tls};
 use super::connection::{idle, logging, throttle};
 use super::frames::{filter, framer, insert, replace, syslog_host};
 use super::output::{discard, echo, forward, mirror};
@@ -40,6 +40,7 @@ pub static KINDS: &[Kind] = &[
     idle::KIND,
     throttle::KIND,
     proxy_protocol::KIND,
+    tls::KIND,
     ip_filter::KIND,
     limit::KIND,
 ];

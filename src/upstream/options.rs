@@ -9,6 +9,7 @@ use super::requests::RequestOptions;
 use super::server_options::ServerOptions;
 use super::spool::SpoolOptions;
 use crate::engine::MAX_DATAGRAM;
+use crate::tls::ClientSetting;
 use crate::values::{
     Address, Endpoint, GIB, List, MIB, Period, Size, SocketOptions, Timeout, choice,
     expand_variables, non_empty, parse_text, size_within, within,
@@ -75,6 +76,8 @@ pub struct UpstreamOptions {
     #[serde(deserialize_with = "http_proxy")]
     #[schemars(with = "Option<String>")]
     pub via: Option<Endpoint>,
+    /// Connects to the servers with TLS.
+    pub tls: ClientSetting,
     /// Options of the sockets to the servers.
     pub socket: SocketOptions,
 }
@@ -105,6 +108,7 @@ impl Default for UpstreamOptions {
             max_datagram: None,
             send_proxy: None,
             via: None,
+            tls: ClientSetting::default(),
             socket: SocketOptions::default(),
         }
     }
@@ -140,6 +144,21 @@ impl UpstreamOptions {
     /// The HTTP proxy through which `address` is reached. It resolves the name.
     pub(super) fn proxy_for(&self, address: &Address) -> Option<&Endpoint> {
         self.via.as_ref().filter(|_| address.is_tcp())
+    }
+
+    /// Whether a connection made under `other` may stay. New content of the TLS files does not matter.
+    pub(super) fn connects_like(&self, other: &Self) -> bool {
+        (&self.via, &self.socket, &self.tls.options)
+            == (&other.via, &other.socket, &other.tls.options)
+    }
+
+    /// The TLS that a check's connection starts with.
+    pub fn tls_of_checks(&self) -> Option<&ClientSetting> {
+        match &self.health {
+            Some(health) if health.negotiated_tls().is_some() => None,
+            Some(HealthOptions { tls: Some(own), .. }) => Some(own),
+            _ => Some(&self.tls),
+        }
     }
 
     /// Whether the servers are UDP.

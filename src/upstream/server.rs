@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
+use super::connect::verdict::VerdictWait;
 use super::gauge::Gauge;
 use super::health::{Health, State};
 use super::requests::RequestStats;
@@ -26,6 +27,7 @@ pub struct Server {
     /// worked. A UDP connect always works, so there a refusal moves it past the one dialled last.
     pub(super) first_address: AtomicUsize,
     pub(super) last_address: AtomicUsize,
+    pub(super) verdict_wait: VerdictWait,
 }
 
 impl Server {
@@ -41,6 +43,7 @@ impl Server {
             health: Health::new(state),
             first_address: 0.into(),
             last_address: 0.into(),
+            verdict_wait: VerdictWait::default(),
         })
     }
 

@@ -200,6 +200,15 @@ impl ServerList {
             .collect()
     }
 
+    /// The host whose certificate is expected at `address`, where a member is dialled. `expand` does not
+    /// change it.
+    pub(super) fn tls_host(&self, member: usize, address: &Address) -> Option<Host> {
+        let (member, dialled) = (&self.members[member], &address.endpoint()?.host);
+        let is_own = member.server.address.endpoint().is_some_and(|own| own.host == *dialled);
+        let name = member.name.as_ref().filter(|_| is_own);
+        Some(name.map_or_else(|| dialled.clone(), |name| Host::Name(name.host().into())))
+    }
+
     pub fn name_of(&self, endpoint: &Endpoint) -> Option<&Arc<HostName>> {
         self.names.get(host_name(endpoint)?)
     }

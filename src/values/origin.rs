@@ -4,10 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::{env, fmt};
 
 use super::address::expand_variables;
-use super::file::read_at_most;
-use super::size::{MIB, Size};
-
-const LARGEST_FILE: Size = Size(MIB);
+use super::file::read_named_file;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Origin {
@@ -26,18 +23,9 @@ impl Origin {
             Self::Env(name) => env::var_os(name)
                 .map(OsStringExt::into_vec)
                 .ok_or(format!("the environment variable `{name}` is not set")),
-            Self::File(path) => read_file(&expand_variables(path)?),
+            Self::File(path) => read_named_file(expand_variables(path)?.as_ref()),
         }
     }
-}
-
-fn read_file(path: &str) -> Result<Vec<u8>, String> {
-    let bytes = read_at_most(path.as_ref(), LARGEST_FILE.0 + 1)
-        .map_err(|error| format!("cannot read `{path}`: {error}"))?;
-    if bytes.len() > LARGEST_FILE.0 {
-        return Err(format!("`{path}` is larger than {LARGEST_FILE}"));
-    }
-    Ok(bytes)
 }
 
 impl fmt::Display for Origin {

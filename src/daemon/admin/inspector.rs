@@ -105,6 +105,7 @@ impl Operations for Inspector {
             loops,
             listeners: inventory.listeners.iter().map(ListenerEntry::report).collect(),
             upstreams: inventory.pools.iter().map(|pool| status::upstream(pool)).collect(),
+            certificates: inventory.certificates.iter().map(status::certificate).collect(),
         }
     }
 

@@ -29,6 +29,19 @@ pub struct Status {
     pub loops: Vec<LoopStatus>,
     pub listeners: Vec<ListenerStatus>,
     pub upstreams: Vec<UpstreamStatus>,
+    /// Those in the files that the config names.
+    pub certificates: Vec<CertificateStatus>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CertificateStatus {
+    pub file: String,
+    pub subject: String,
+    /// In hexadecimal.
+    pub serial: String,
+    /// Since 1970.
+    pub expiry_timestamp_seconds: u64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -217,6 +230,19 @@ pub struct Connection {
     pub bytes_queued_to_server: u64,
     pub bytes_queued_to_client: u64,
     pub stalled: Option<Stalled>,
+    /// Set once a `tls` handler has finished its handshake.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tls: Option<ConnectionTls>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ConnectionTls {
+    pub version: String,
+    pub sni: Option<String>,
+    pub alpn: Option<String>,
+    /// That of the client's certificate.
+    pub subject: Option<String>,
 }
 
 /// The side that does not read what is waiting for it.

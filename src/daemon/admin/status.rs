@@ -6,14 +6,16 @@ use std::sync::{Arc, Weak};
 use socket2::Socket;
 
 use super::report::{
-    Connection, LatencyBucket, ListenerStatus, RouteStatus, ServerRequests, ServerState,
-    ServerStatus, SpoolStatus, Stalled, UpstreamRequests, UpstreamStatus,
+    CertificateStatus, Connection, ConnectionTls, LatencyBucket, ListenerStatus, RouteStatus,
+    ServerRequests, ServerState, ServerStatus, SpoolStatus, Stalled, UpstreamRequests,
+    UpstreamStatus,
 };
 use super::tap::Tap;
 use crate::engine::{Channel, ChannelGroup, EventLoop, Role, kernel_drops};
 use crate::handlers::FrameDestination;
 use crate::handlers::route::RouteCounts;
 use crate::stats::{CloseReason, Counters, Dropped, Failure, Refusal, Stat};
+use crate::tls::Certificate;
 use crate::upstream::requests::{LATENCY_BOUNDS, RequestCounts};
 use crate::upstream::{Member, Mode, Pool};
 
@@ -33,6 +35,7 @@ pub struct ListenerState {
 pub struct Inventory {
     pub listeners: Vec<ListenerEntry>,
     pub pools: Vec<Arc<Pool>>,
+    pub certificates: Vec<Certificate>,
 }
 
 pub struct ListenerEntry {
@@ -202,6 +205,13 @@ fn server_requests(counts: &RequestCounts) -> ServerRequests {
     }
 }
 
+pub fn certificate(
+    Certificate { file, subject, serial, not_after }: &Certificate,
+) -> CertificateStatus {
+    let (file, subject, serial) = (file.display().to_string(), subject.clone(), serial.clone());
+    CertificateStatus { file, subject, serial, expiry_timestamp_seconds: *not_after }
+}
+
 /// The clients on one loop.
 pub fn connections(event_loop: &mut EventLoop) -> Vec<Connection> {
     let clients = event_loop
@@ -230,6 +240,11 @@ fn connection(event_loop: &EventLoop, client: &Channel) -> Connection {
         bytes_queued_to_server: (client.held() - client.queued()
             + server.map_or(0, Channel::queued)) as u64,
         bytes_queued_to_client: client.queued() as u64,
+        tls: client.tls().and_then(|tls| tls.details()).map(|tls| {
+            let [sni, alpn, subject] =
+                [&tls.sni, &tls.alpn, &tls.subject].map(|it| it.as_deref().map(Into::into));
+            ConnectionTls { version: tls.version.to_string(), sni, alpn, subject }
+        }),
         stalled: match (!client.is_writable(), server_is_stalled) {
             (true, true) => Some(Stalled::Both),
             (true, false) => Some(Stalled::Client),

@@ -43,15 +43,29 @@ impl AckWatch {
 impl Channel {
     /// Written bytes that a TCP peer has not acknowledged. This stays known after a reset.
     pub fn unacknowledged(&self) -> usize {
+        self.written_among(self.send_queue())
+    }
+
+    pub fn ack_state(&self) -> AckState {
+        let queue = self.send_queue();
+        let answers = (queue > 0).then(|| self.transport.tcp_answers()).flatten();
+        let (is_answer_due, since_last_answer) = answers.unwrap_or_default();
+        AckState { unacknowledged: self.written_among(queue), is_answer_due, since_last_answer }
+    }
+
+    fn send_queue(&self) -> usize {
         // The kernel counts a FIN as one byte.
         self.transport.unacknowledged().saturating_sub(self.flags.contains(Flags::SENT_FIN).into())
     }
 
-    pub fn ack_state(&self) -> AckState {
-        let unacknowledged = self.unacknowledged();
-        let answers = (unacknowledged > 0).then(|| self.transport.tcp_answers()).flatten();
-        let (is_answer_due, since_last_answer) = answers.unwrap_or_default();
-        AckState { unacknowledged, is_answer_due, since_last_answer }
+    /// The written bytes that a send queue of this length stands for.
+    fn written_among(&self, queue: usize) -> usize {
+        match self.tls() {
+            None => queue,
+            // A server's kernel acknowledges them even if the server is about to refuse them all.
+            Some(tls) if tls.is_unconfirmed() => self.totals.bytes_out as usize,
+            Some(tls) => tls.plaintext_in_last(queue),
+        }
     }
 
     /// Whether it was closed for the silence of its own peer, and not of its partner's.
@@ -107,7 +121,7 @@ impl Entry {
     /// False once the channel has gone.
     fn check(&mut self, event_loop: &mut EventLoop) -> bool {
         let Some(channel) = event_loop.channel(self.id) else { return false };
-        if channel.totals.bytes_out == self.acknowledged {
+        if channel.totals.bytes_out == self.acknowledged && channel.is_flushed() {
             return true;
         }
         let state = channel.ack_state();

@@ -8,7 +8,7 @@ use super::{Channel, ChannelId, Role, deadline, pair};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::loop_core::{Deferred, LoopCore};
 use crate::engine::pipeline::dispatch;
-use crate::engine::transport::{self, Stream, Transport};
+use crate::engine::transport::{self, StreamSocket, Transport};
 use crate::stats::CloseReason;
 
 impl Channel {
@@ -16,7 +16,10 @@ impl Channel {
         if self.is_datagram() {
             return;
         }
-        self.extras().input_allowance = Some(self.transport.unread());
+        let unread = self.transport.unread();
+        // How much plaintext that is shows only later, so TLS keeps the count itself.
+        let tls = self.transport.tls_mut().map(|tls| tls.end_input_after(unread));
+        self.extras().input_allowance = Some(tls.map_or(unread, |()| usize::MAX));
         self.lifecycle.note_reason(CloseReason::Shutdown);
         self.flags |= Flags::READABLE;
         self.make_ready(core);
@@ -44,6 +47,9 @@ impl Channel {
         let before = self.lifecycle.phase();
         if !self.lifecycle.close(reason, mode) {
             return;
+        }
+        if let Some(tls) = self.transport.tls_mut() {
+            tls.abandon_handshake();
         }
         if before != Phase::Closing {
             core.deferred.push_back(Deferred::Deactivate(self.id));
@@ -96,7 +102,8 @@ pub(in crate::engine) fn release(event_loop: &mut EventLoop, id: ChannelId) {
     let Some(channel) = channels.get_mut(id) else { return };
     let reset = needs_reset(channel);
     deadline::cancel(channel, core);
-    let lost = discarded_input(channel) + channel.discard_output(core);
+    let undelivered = channel.transport.tls_mut().map_or(0, |tls| tls.release(&mut core.budget));
+    let lost = undelivered + discarded_input(channel) + channel.discard_output(core);
     dispatch::drop_handlers(channel, core);
     pair::count_lost(channels, id, lost);
     transport::detach(event_loop, id, reset);
@@ -113,7 +120,7 @@ pub(in crate::engine) fn release(event_loop: &mut EventLoop, id: ChannelId) {
 /// Whether the peer must see a reset, so that a truncated stream does not look complete.
 fn needs_reset(channel: &Channel) -> bool {
     // The other end of a local stream is in this process, and would otherwise stay half open.
-    let is_local = matches!(channel.transport, Transport::Stream(Stream::Local(..)));
+    let is_local = matches!(channel.transport.stream_socket(), Some(StreamSocket::Local(..)));
     channel.outbox.is_some()
         || matches!(channel.close_mode(), CloseMode::Reset | CloseMode::Abort)
         || pair::is_truncated(channel)

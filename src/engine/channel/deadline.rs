@@ -97,12 +97,12 @@ fn has_finished_closing(channel: &mut Channel, now: Instant) -> bool {
     }
     let lingered = now - channel.last_read.max(channel.last_write) >= QUIET_PERIOD
         || now - channel.last_write >= LINGER;
-    channel.outbox.is_none() && (lingered || channel.close_mode() == CloseMode::Reset)
+    channel.is_flushed() && (lingered || channel.close_mode() == CloseMode::Reset)
 }
 
 /// Releases a closing stream after a write, or sets the timer if it must still wait.
 pub(in crate::engine) fn continue_closing(channel: &mut Channel, core: &mut LoopCore) {
-    let flushed = channel.outbox.is_none();
+    let flushed = channel.is_flushed();
     let done = if channel.close_mode() == CloseMode::Reset {
         flushed && channel.poll_send_queue(core.now) == 0
     } else {

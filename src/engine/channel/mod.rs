@@ -29,6 +29,7 @@ use self::state::{CloseMode, Flags, Input, Lifecycle, Phase};
 use crate::engine::pipeline::Pipeline;
 use crate::engine::timers::TimerId;
 use crate::engine::transport::Transport;
+use crate::engine::transport::tls::TlsStream;
 use crate::stats::{CloseReason, Counters, Stat};
 
 /// Names a channel on its loop. The generation keeps a stale id from reaching the slot's next user.
@@ -69,7 +70,7 @@ pub enum Role {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub bytes_in: u64,
-    /// Bytes that the kernel has taken.
+    /// Bytes that the kernel has taken. With TLS both count plaintext.
     pub bytes_out: u64,
     pub frames_in: u64,
     pub frames_out: u64,
@@ -281,7 +282,8 @@ impl Channel {
         self.lifecycle.is_closing()
     }
 
-    /// Whether the daemon, and not the peer, decides where the input ends.
+    /// Whether the input ends where its sender may not have meant it to: at a shutdown, or without
+    /// `close_notify`.
     pub fn is_input_cut_short(&self) -> bool {
         self.extras.as_ref().is_some_and(|extras| extras.input_allowance.is_some())
     }
@@ -303,6 +305,16 @@ impl Channel {
     #[inline]
     pub fn queued(&self) -> usize {
         self.outbox.as_ref().map_or(0, |outbox| outbox.len())
+    }
+
+    /// Whether the kernel has taken all output, and every TLS record.
+    pub(super) fn is_flushed(&self) -> bool {
+        self.outbox.is_none() && self.tls().is_none_or(TlsStream::is_flushed)
+    }
+
+    #[inline]
+    pub fn tls(&self) -> Option<&TlsStream> {
+        self.transport.tls()
     }
 
     /// Queued output plus the bytes that its handlers hold.

@@ -28,11 +28,14 @@ fn partner_of<'a>(channels: &'a Channels, channel: &Channel) -> Option<&'a Chann
     channels.get(channel.partner?)
 }
 
-/// The memory that a channel and its partner hold, including their outboxes' unused capacity.
+/// The memory that a channel and its partner hold, including TLS's buffers and their outboxes' unused
+/// capacity.
 pub(in crate::engine) fn held(channels: &Channels, id: ChannelId) -> usize {
     let Some(channel) = channels.get(id) else { return 0 };
     let held = |channel: &Channel| {
-        channel.held() + channel.outbox.as_ref().map_or(0, |outbox| outbox.unused_capacity)
+        channel.held()
+            + channel.outbox.as_ref().map_or(0, |outbox| outbox.unused_capacity)
+            + channel.tls().map_or(0, |tls| tls.memory())
     };
     held(channel) + partner_of(channels, channel).map_or(0, held)
 }

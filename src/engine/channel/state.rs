@@ -190,6 +190,7 @@ bitflags::bitflags! {
         const PEER_SILENT = 1 << 12;
         /// See [`Channel::set_expects_replies`](super::Channel::set_expects_replies).
         const EXPECTS_REPLIES = 1 << 13;
+        const IN_HANDSHAKE_LIST = 1 << 14;
     }
 }
 

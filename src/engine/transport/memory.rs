@@ -15,6 +15,8 @@ pub(in crate::engine) struct Memory {
     pub writes: Vec<Vec<u8>>,
     /// The peer does not read.
     pub stalled: bool,
+    /// How much more it takes, if that is limited.
+    pub room: Option<usize>,
 }
 
 impl Memory {
@@ -27,11 +29,13 @@ impl Memory {
     }
 
     pub fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        if self.stalled {
+        if self.stalled || self.room == Some(0) {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        let write: Vec<u8> = parts.iter().flat_map(|part| part.iter().copied()).collect();
+        let bytes = parts.iter().flat_map(|part| part.iter().copied());
+        let write: Vec<u8> = bytes.take(self.room.unwrap_or(usize::MAX)).collect();
         let length = write.len();
+        self.room = self.room.map(|room| room - length);
         self.writes.push(write);
         Ok(length)
     }

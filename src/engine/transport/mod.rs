@@ -13,6 +13,7 @@ mod stream;
 mod stream_read;
 mod stream_write;
 mod sys;
+pub(super) mod tls;
 
 use std::io;
 use std::net::SocketAddr;
@@ -32,11 +33,12 @@ pub(super) use memory::SharedMemory;
 pub(super) use sessions::{Session, SessionTable};
 pub(super) use splice::{Pipe, PipePool};
 pub use stdio::bridge_stdio;
-pub(super) use stream::Stream;
+pub(super) use stream::{Stream, StreamSocket};
 pub(super) use sys::{DatagramBatch, DatagramInfo};
 pub use sys::{kernel_drops, release_free_memory};
 
 use self::stream_write::StreamOutput;
+use self::tls::TlsStream;
 use super::bootstrap;
 use super::channel::addresses::canonical;
 use super::channel::state::{Flags, Phase};
@@ -76,9 +78,29 @@ impl Transport {
         }
     }
 
+    #[inline]
+    pub fn stream_socket(&self) -> Option<&StreamSocket> {
+        if let Self::Stream(stream) = self { Some(stream.socket()) } else { None }
+    }
+
+    #[inline]
+    pub fn tls(&self) -> Option<&TlsStream> {
+        if let Self::Stream(Stream::Tls(tls)) = self { Some(tls) } else { None }
+    }
+
+    #[inline]
+    pub fn tls_mut(&mut self) -> Option<&mut TlsStream> {
+        if let Self::Stream(Stream::Tls(tls)) = self { Some(tls) } else { None }
+    }
+
+    #[inline]
+    pub fn is_handshaking(&self) -> bool {
+        self.tls().is_some_and(TlsStream::is_handshaking)
+    }
+
     pub fn socket(&self) -> Option<&Socket> {
         match self {
-            Self::Stream(stream) => stream.socket(),
+            Self::Stream(stream) => stream.socket().get(),
             Self::Datagram(socket) => Some(socket),
             Self::Acceptor(acceptor) => Some(acceptor.socket()),
             Self::Sessions(table) => Some(&table.socket),
@@ -101,19 +123,17 @@ impl Transport {
     }
 
     fn is_reset_locally(&self) -> bool {
-        matches!(self, Self::Stream(Stream::Local(_, reset)) if reset.is_raised())
+        matches!(self.stream_socket(), Some(StreamSocket::Local(_, reset)) if reset.is_raised())
     }
 
-    /// Output that a TCP peer has not acknowledged. Other transports lose nothing by closing.
+    /// The length of a TCP socket's send queue.
     pub fn unacknowledged(&self) -> usize {
-        match self {
-            Self::Stream(Stream::Tcp(socket)) => sys::unacknowledged(socket),
-            _ => 0,
-        }
+        self.stream_socket().map_or(0, StreamSocket::unacknowledged)
     }
 
+    #[inline]
     pub fn is_tcp(&self) -> bool {
-        matches!(self, Self::Stream(Stream::Tcp(_)))
+        matches!(self.stream_socket(), Some(StreamSocket::Tcp(_)))
     }
 
     /// Whether a TCP peer owes an answer, and how long ago it last gave one.
@@ -130,7 +150,7 @@ impl Transport {
     /// Input that waits in the kernel.
     pub fn unread(&self) -> usize {
         #[cfg(test)]
-        if let Self::Stream(Stream::Memory(memory)) = self {
+        if let Some(StreamSocket::Memory(memory)) = self.stream_socket() {
             return memory.borrow().input.len();
         }
         self.socket().map_or(0, sys::unread)
@@ -270,11 +290,12 @@ pub(super) fn detach(event_loop: &mut EventLoop, id: ChannelId, reset: bool) {
     let EventLoop { channels, poll, .. } = event_loop;
     let transport = &channels[id].transport;
     match transport {
-        // An error is ignored, because the socket is closed next either way.
-        Transport::Stream(Stream::Tcp(socket)) if reset => {
-            drop(socket.set_linger(Some(Duration::ZERO)))
-        }
-        Transport::Stream(Stream::Local(_, flag)) if reset => flag.raise(),
+        Transport::Stream(stream) if reset => match stream.socket() {
+            // An error is ignored, because the socket is closed next either way.
+            StreamSocket::Tcp(socket) => drop(socket.set_linger(Some(Duration::ZERO))),
+            StreamSocket::Local(_, flag) => flag.raise(),
+            _ => {}
+        },
         Transport::Session(_) => sessions::remove(channels, id),
         Transport::Datagram(_) => datagram::collect_kernel_drops(channels, id),
         // These sockets have other owners, so dropping ours would not remove them from epoll.

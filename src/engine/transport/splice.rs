@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, splice};
 
-use super::Transport;
 use super::stream_read::trusts_short_reads;
 use super::stream_write::StreamOutput;
+use super::{Stream, Transport};
 use crate::engine::buffer_pool;
 use crate::engine::channel::state::Flags;
 use crate::engine::channel::table::Channels;
@@ -73,7 +73,7 @@ impl PipePool {
 }
 
 fn is_spliceable(channel: &Channel) -> bool {
-    matches!(&channel.transport, Transport::Stream(stream) if stream.socket().is_some())
+    matches!(&channel.transport, Transport::Stream(Stream::Plain(socket)) if socket.get().is_some())
         && !channel.is_closing()
         && channel
             .extras

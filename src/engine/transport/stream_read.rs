@@ -2,15 +2,17 @@
 
 use std::io;
 
-use super::{Stream, Transport, splice};
+use super::tls::{TlsStream, handshake};
+use super::{Transport, splice};
 use crate::engine::budget;
 use crate::engine::channel::buffers::DEFAULT_MAX_READ;
 use crate::engine::channel::pacing::{self, Direction};
-use crate::engine::channel::state::{Flags, Input};
+use crate::engine::channel::state::{CloseMode, Flags, Input};
 use crate::engine::channel::{Channel, ChannelId, deadline, pair};
 use crate::engine::event_loop::EventLoop;
 use crate::engine::pipeline::message::Message;
 use crate::engine::pipeline::{Event, dispatch};
+use crate::stats::CloseReason;
 
 /// The most that one channel reads in a turn, so that the others get their share.
 const TURN_BYTES: usize = DEFAULT_MAX_READ;
@@ -24,6 +26,9 @@ pub(super) fn read(event_loop: &mut EventLoop, id: ChannelId) {
         let Some(channel) = channels.get_mut(id) else { return };
         if !channel.wants_input() {
             break;
+        }
+        if channel.transport.is_handshaking() {
+            return handshake::enqueue(channel, core);
         }
         if bytes >= TURN_BYTES || reads == TURN_READS {
             return channel.make_ready(core);
@@ -51,18 +56,19 @@ fn read_once(event_loop: &mut EventLoop, id: ChannelId) -> usize {
     let wanted = allowed_read(event_loop, id);
     let EventLoop { channels, core, read_buffer, .. } = event_loop;
     let channel = &mut channels[id];
-    let Transport::Stream(stream) = &channel.transport else { return 0 };
+    let Transport::Stream(stream) = &mut channel.transport else { return 0 };
     if wanted == 0 {
         return 0;
     }
-    match stream.receive(&mut read_buffer[..wanted]) {
+    match stream.receive(&mut read_buffer[..wanted], &mut core.budget) {
         Ok(0) if channel.lifecycle.input() == Input::Reset => {
             channel.fail(core, io::ErrorKind::ConnectionReset.into())
         }
         Ok(0) => end_input(event_loop, id),
         Ok(read) => {
             let allowance = input_allowance(channel).map(|left| *left = left.saturating_sub(read));
-            if read < wanted && allowance.is_none() && trusts_short_reads(channel) {
+            let is_short = channel.transport.tls().map_or(read < wanted, TlsStream::is_drained);
+            if is_short && allowance.is_none() && trusts_short_reads(channel) {
                 channel.flags -= Flags::READABLE;
             }
             channel.sizer.record(read);
@@ -78,8 +84,13 @@ fn read_once(event_loop: &mut EventLoop, id: ChannelId) -> usize {
             return read;
         }
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => channel.flags -= Flags::READABLE,
-        Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-        Err(error) => channel.fail(core, error),
+        Err(error) if error.kind() == io::ErrorKind::Interrupted => channel.last_read = core.now,
+        Err(error) => {
+            let is_refused = channel.tls().is_some_and(|tls| tls.late_refusal().is_some());
+            let lost = if is_refused { channel.totals.bytes_out as usize } else { 0 };
+            channel.fail(core, error);
+            pair::count_lost(channels, id, lost);
+        }
     }
     0
 }
@@ -118,7 +129,7 @@ fn input_allowance(channel: &mut Channel) -> Option<&mut usize> {
 /// Unix socket, or after any of these flags, a short read can leave a FIN or more data behind.
 #[inline]
 pub(super) fn trusts_short_reads(channel: &Channel) -> bool {
-    matches!(channel.transport, Transport::Stream(Stream::Tcp(_)))
+    channel.transport.is_tcp()
         && !channel.flags.intersects(Flags::HUNG_UP | Flags::ERROR_PENDING | Flags::SAW_URGENT)
 }
 
@@ -127,6 +138,18 @@ fn end_input(event_loop: &mut EventLoop, id: ChannelId) {
     let channel = &mut event_loop.channels[id];
     channel.lifecycle.end_input();
     channel.last_read = event_loop.core.now;
+    if !channel.is_closing() && channel.transport.tls().is_some_and(TlsStream::is_truncated) {
+        // What is whole still goes through, but nothing may take the stream for complete.
+        if channel.flags.contains(Flags::RELAYED) {
+            return channel.close(
+                &mut event_loop.core,
+                CloseReason::NoCloseNotify,
+                CloseMode::Reset,
+            );
+        }
+        channel.extras().input_allowance = Some(0);
+        channel.lifecycle.note_reason(CloseReason::NoCloseNotify);
+    }
     if !channel.is_closing() {
         channel.lifecycle.note_reason(channel.clean_end_reason());
         dispatch::fire(event_loop, id, Event::InputClosed);

@@ -64,6 +64,11 @@ impl StreamOutput<'_> {
                 self.core.budget.charge(before, after);
             }
         }
+        if self.channel.transport.tls().is_some()
+            && let Err(error) = self.flush_records()
+        {
+            lost += self.fail(error);
+        }
         if self.channel.lifecycle.is_half_closed() {
             self.advance_close();
         }
@@ -74,7 +79,10 @@ impl StreamOutput<'_> {
     #[inline]
     fn send(&mut self, more: &[u8]) -> io::Result<usize> {
         let Self { channel, core } = self;
-        if !channel.flags.contains(Flags::WRITABLE) || !splice::drain_pipe(channel, core)? {
+        if !channel.flags.contains(Flags::WRITABLE)
+            || channel.transport.is_handshaking()
+            || !splice::drain_pipe(channel, core)?
+        {
             return Ok(0);
         }
         let total = channel.queued() + more.len();
@@ -83,7 +91,7 @@ impl StreamOutput<'_> {
         } else {
             total
         };
-        let Transport::Stream(stream) = &channel.transport else { return Ok(0) };
+        let Transport::Stream(stream) = &mut channel.transport else { return Ok(0) };
         if offered == 0 {
             return Ok(0);
         }
@@ -91,7 +99,7 @@ impl StreamOutput<'_> {
             .outbox
             .as_ref()
             .map_or(&[][..], |outbox| &outbox.bytes[..offered.min(outbox.bytes.len())]);
-        let written = match stream.send(queued, &more[..offered - queued.len()]) {
+        let written = match stream.send(queued, &more[..offered - queued.len()], &mut core.budget) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
             outcome => outcome?,
         };
@@ -112,6 +120,18 @@ impl StreamOutput<'_> {
         Ok(written - from_queue)
     }
 
+    /// Writes the TLS records that no output waits behind: those of a handshake, and alerts.
+    fn flush_records(&mut self) -> io::Result<()> {
+        let Self { channel, core } = self;
+        if let Some(tls) = channel.transport.tls_mut()
+            && channel.flags.contains(Flags::WRITABLE)
+            && !tls.flush(&mut core.budget)?
+        {
+            channel.flags -= Flags::WRITABLE;
+        }
+        Ok(())
+    }
+
     /// Ends the output after a failed write. The input stays open, since a reply may still be readable.
     #[must_use]
     pub fn fail(&mut self, error: io::Error) -> usize {
@@ -130,17 +150,22 @@ impl StreamOutput<'_> {
         lost
     }
 
-    /// Sends FIN if it is due, and closes the stream once both directions have ended.
+    /// Sends `close_notify` and FIN if they are due, and closes the stream once both directions have ended.
     fn advance_close(&mut self) {
-        let Self { channel, core } = self;
-        if channel.lifecycle.phase() == Phase::Releasing {
+        if self.channel.lifecycle.phase() == Phase::Releasing {
             return;
         }
+        let is_end_due = self.channel.lifecycle.output() == Output::Ending
+            && self.channel.outbox.is_none()
+            && self.channel.close_mode() != CloseMode::Reset;
+        if is_end_due && let Some(tls) = self.channel.transport.tls_mut() {
+            tls.end_output();
+            // No payload depends on it, and a peer often closes without waiting for it.
+            let _ = self.flush_records();
+        }
+        let Self { channel, core } = self;
         let input_ended = channel.lifecycle.input() == Input::Ended;
-        if channel.lifecycle.output() == Output::Ending
-            && channel.outbox.is_none()
-            && channel.close_mode() != CloseMode::Reset
-        {
+        if is_end_due && channel.is_flushed() {
             channel.lifecycle.end_output();
             // If the input has ended too, the close that follows sends the FIN.
             if !input_ended && let Some(socket) = channel.transport.socket() {

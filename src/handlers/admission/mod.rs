@@ -1,4 +1,4 @@
-//! Handlers that admit or refuse a client, and establish its address.
+//! Handlers that admit or refuse a client, establish its address, and terminate its TLS.
 
 pub mod ip_filter;
 pub mod limit;
@@ -6,3 +6,4 @@ pub mod networks;
 pub mod preamble;
 pub mod proxy_protocol;
 pub mod refusal;
+pub mod tls;

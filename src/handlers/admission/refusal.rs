@@ -1,5 +1,6 @@
 //! Refusing clients.
 
+use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,18 +9,29 @@ use crate::engine::{Accepted, CloseMode, Context, Event, Inbound, Initializer, P
 use crate::stats::{CloseReason, Counters, Refusal};
 
 pub fn refuse(ctx: &mut Context<'_>, refusal: Refusal) {
+    refuse_because(ctx, refusal, None);
+}
+
+pub fn refuse_because(ctx: &mut Context<'_>, refusal: Refusal, error: Option<&io::Error>) {
     let channel = ctx.channel_mut();
-    report(channel.counters(), channel.group().name(), channel.peer(), refusal);
+    report(channel.counters(), channel.group().name(), channel.peer(), refusal, error);
     channel.mark_expendable();
     ctx.close(CloseReason::Refused, CloseMode::Graceful);
 }
 
-fn report(counters: &Counters, listener: &str, peer: Peer, reason: Refusal) {
+fn report(
+    counters: &Counters,
+    listener: &str,
+    peer: Peer,
+    reason: Refusal,
+    error: Option<&io::Error>,
+) {
     counters.add(reason, 1);
+    let error = error.map(tracing::field::display);
     // The log's rate limit is per call site, so a flood of one reason cannot hide the others.
     macro_rules! warn {
         ($why:literal) => {
-            tracing::warn!(%listener, %peer, %reason, concat!("client refused: ", $why))
+            tracing::warn!(%listener, %peer, %reason, error, concat!("client refused: ", $why))
         };
     }
     match reason {
@@ -30,6 +42,9 @@ fn report(counters: &Counters, listener: &str, peer: Peer, reason: Refusal) {
         Refusal::BadHeader => warn!("it sent no valid PROXY header"),
         Refusal::HeaderTimeout => warn!("its PROXY header did not come in time"),
         Refusal::NoRoute => warn!("no route matches"),
+        Refusal::NotTls => warn!("what it sent is not TLS"),
+        Refusal::TlsHandshake => warn!("its TLS handshake failed"),
+        Refusal::TlsTimeout => warn!("its TLS handshake did not finish in time"),
     }
 }
 
@@ -57,7 +72,9 @@ impl<G: Gate> Inbound for Guard<G> {
                 permit.into_iter().for_each(|permit| client.attributes.add_claim(permit));
                 ctx.fire_accepted(client);
             }
-            Err(refusal) => report(client.counters(), client.listener(), client.peer(), refusal),
+            Err(refusal) => {
+                report(client.counters(), client.listener(), client.peer(), refusal, None)
+            }
         }
     }
 

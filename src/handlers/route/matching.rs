@@ -8,8 +8,9 @@ use std::fmt;
 use std::net::IpAddr;
 use std::str::FromStr;
 
-use super::hello::Hello;
+use super::hello::{Hello, Offer};
 use crate::handlers::admission::networks::Networks;
+use crate::tls::Details;
 use crate::values::{ByteString, Cidr, Host, text_value};
 
 /// A server name to match, in lower case and without a final dot.
@@ -159,6 +160,14 @@ pub struct Client {
 impl Client {
     pub fn new(address: Option<IpAddr>) -> Self {
         Self { address, hello: Hello::default() }
+    }
+
+    /// For a client whose TLS has been terminated, so that its ClientHello is no part of the input.
+    pub fn after_tls(address: Option<IpAddr>, tls: &Details) -> Self {
+        let bytes = |text: &Option<Box<str>>| text.as_deref().map(|text| text.as_bytes().to_vec());
+        let offer =
+            Offer { name: bytes(&tls.sni), protocols: bytes(&tls.alpn).into_iter().collect() };
+        Self { address, hello: Hello::Read(offer) }
     }
 
     /// `input` is the stream from its start, and only ever grows. If it `is_final`, routes that

@@ -38,7 +38,7 @@ const MAX_ALPN: usize = 255;
 /// Per connection, the first route that matches wins. If an earlier route needs more bytes to decide, `route` waits
 /// for them. It then replaces itself with the chosen route's pipeline, which gets every byte. A
 /// client that matches no route is closed. It works on streams only, before any framer. TLS passes
-/// through untouched.
+/// through untouched. After a `tls` handler, `sni` and `alpn` match what its handshake has settled.
 ///
 /// A ClientHello may span any number of records, and be as long as TLS allows (131,396 bytes).
 /// Names match in any letter case. `sni` and `alpn` fail as soon as the bytes cannot be a

@@ -39,21 +39,33 @@ pub fn open(event_loop: &EventLoop, client: ChannelId, server: Option<&str>) {
 fn write_open<'a>(channel: &'a Channel, server: Option<&str>) -> Option<&'a str> {
     let named = channel.attribute::<Record>()?.0.get_or_init(|| {
         let (id, listener, client) = (channel.serial(), channel.group().name(), channel.peer());
-        tracing::info!(target: "access", id, %listener, %client, server = server.map(tracing::field::display), "open");
+        let (tls, sni, subject) = tls_fields(channel);
+        tracing::info!(target: "access", id, %listener, %client, server = server.map(tracing::field::display), tls, sni, subject, "open");
         server.map(Into::into)
     });
     named.as_deref()
 }
 
+/// The version, the name that the client asked for, and the subject of its certificate.
+fn tls_fields(channel: &Channel) -> (Option<&str>, Option<&str>, Option<&str>) {
+    let details = channel.tls().and_then(|tls| tls.details());
+    details
+        .map(|it| (Some(it.version.name()), it.sni.as_deref(), it.subject.as_deref()))
+        .unwrap_or_default()
+}
+
 fn write_close(event_loop: &mut EventLoop, channel: &Channel) {
     let server = write_open(channel, None);
-    let totals = channel.totals();
+    let (totals, (tls, sni, subject)) = (channel.totals(), tls_fields(channel));
     tracing::info!(
         target: "access",
         id = channel.serial(),
         listener = %channel.group().name(),
         client = %channel.peer(),
         server = server.map(tracing::field::display),
+        tls,
+        sni,
+        subject,
         bytes_in = totals.bytes_in,
         bytes_out = totals.bytes_out,
         frames_in = totals.frames_in,

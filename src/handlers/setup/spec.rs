@@ -10,6 +10,7 @@ use super::target::{Per, Target};
 use crate::document::{Report, Span};
 use crate::engine::Initializer;
 use crate::framing::{Codec, Shape};
+use crate::handlers::admission::tls::Tls;
 use crate::handlers::frames::edit::FrameEdit;
 use crate::upstream::UpstreamOptions;
 
@@ -29,6 +30,10 @@ pub trait Spec: Debug + Send + Sync {
 
     /// The handler's work on one payload, if it needs no state for a client.
     fn frame_edit(self: Arc<Self>) -> Option<Arc<dyn FrameEdit>> {
+        None
+    }
+
+    fn tls(&self) -> Option<&Tls> {
         None
     }
 
@@ -155,6 +160,8 @@ pub struct Flow<'a> {
     pub shape: Shape,
     /// The first handler that reads the stream's bytes as client data.
     pub first_reader: Option<&'static str>,
+    /// Whether a handler has terminated TLS.
+    pub is_tls: bool,
     /// Whether a handler was left out because of its errors. It may have been the framer.
     pub has_gaps: bool,
 }
@@ -170,6 +177,7 @@ impl<'a> Flow<'a> {
             is_modified: false,
             shape: Shape::unknown(0..=usize::MAX),
             first_reader: None,
+            is_tls: false,
             has_gaps: false,
         }
     }
@@ -186,6 +194,14 @@ impl<'a> Flow<'a> {
     pub fn require_stream(&self, entry: &Entry, report: &mut Report) {
         if self.is_datagram {
             let message = format!("`{}` works on streams only, and this is UDP", entry.name);
+            report.error(entry.span.clone(), message);
+        }
+    }
+
+    pub fn require_unread(&self, entry: &Entry, report: &mut Report) {
+        if let Some(reader) = self.first_reader {
+            let message =
+                format!("`{}` must come before `{reader}`, which reads bytes", entry.name);
             report.error(entry.span.clone(), message);
         }
     }

@@ -5,6 +5,7 @@ use std::io;
 use bytes::BytesMut;
 
 use super::options::Role;
+use crate::values::printable;
 
 /// So much of a server's own words is shown.
 const LONGEST_QUOTE: usize = 200;
@@ -18,6 +19,8 @@ pub enum Progress {
     Waiting,
     /// The next step computes for too long to be taken on an event loop.
     Slow,
+    /// What is to be sent goes out as it is, and the next step follows a TLS handshake.
+    StartTls,
     Passed(String),
 }
 
@@ -44,12 +47,13 @@ pub fn judge_role(found: Role, wanted: Role) -> io::Result<Progress> {
 
 /// A failure in the server's own words.
 pub fn refusal(words: &[u8]) -> io::Error {
-    let shown = String::from_utf8_lossy(&words[..words.len().min(LONGEST_QUOTE)]);
-    io::Error::other(
-        shown.replace(|it: char| !(it.is_alphanumeric() || it.is_ascii_graphic()), " "),
-    )
+    io::Error::other(printable(words, LONGEST_QUOTE))
 }
 
 pub fn not_in(protocol: &str) -> io::Error {
     io::Error::other(format!("the reply is not {protocol}"))
+}
+
+pub fn no_tls() -> io::Error {
+    io::Error::other("the server does not offer TLS")
 }

@@ -44,11 +44,16 @@ impl Exchange {
         self.room -= taken.len();
     }
 
-    /// Call it once connected, after each read, and again when it says [`Progress::Slow`].
+    /// Call it once connected, after each read, again when it says [`Progress::Slow`], and after the
+    /// handshake that it has asked for.
     pub fn advance(&mut self) -> io::Result<Progress> {
         match self.dialogue.advance(&mut self.reply, &mut self.out)? {
             Progress::Waiting if self.room == 0 => {
                 Err(io::Error::other(format!("the reply is longer than {LONGEST_REPLY}")))
+            }
+            // It would pass for something that the server has said under TLS.
+            Progress::StartTls if !self.reply.is_empty() => {
+                Err(io::Error::other("the server sent more before its TLS handshake"))
             }
             progress => Ok(progress),
         }

@@ -5,16 +5,21 @@ use std::io;
 
 use bytes::{Buf, BufMut, BytesMut};
 use sha1::{Digest, Sha1};
+use sha2::Sha256;
 
-use super::dialogue::{Dialogue, Progress, not_in, refusal};
+use super::dialogue::{Dialogue, Progress, no_tls, not_in, refusal};
 use super::options::HealthOptions;
 use crate::values::Secret;
 
 const NATIVE_PASSWORD: &[u8] = b"mysql_native_password";
+const CACHING_SHA2: &[u8] = b"caching_sha2_password";
 /// CLIENT_LONG_PASSWORD, CLIENT_PROTOCOL_41, CLIENT_SECURE_CONNECTION and CLIENT_PLUGIN_AUTH.
 const CAPABILITIES: u32 = 0x1 | 0x200 | 0x8000 | 0x8_0000;
+const CLIENT_SSL: u32 = 0x800;
 const UTF8MB4: u8 = 45;
 const COM_QUIT: u8 = 1;
+/// The request is the start of the response.
+const TLS_REQUEST_LENGTH: usize = 32;
 const SALT_LENGTH: usize = 20;
 /// Far more than any packet of a login. What other protocols send reads as a longer length.
 const LONGEST_PACKET: usize = 1 << 14;
@@ -22,7 +27,10 @@ const LONGEST_PACKET: usize = 1 << 14;
 pub struct Mysql {
     user: String,
     password: Option<Secret>,
+    has_tls: bool,
     has_greeted: bool,
+    /// The packet that follows the TLS handshake, with its sequence number.
+    after_handshake: Option<(u8, Vec<u8>)>,
     /// A plugin that the server has asked for, and that cannot carry the password.
     foreign_plugin: Option<Vec<u8>>,
 }
@@ -30,31 +38,64 @@ pub struct Mysql {
 impl Mysql {
     pub fn new(options: &HealthOptions) -> Self {
         let (user, password) = (options.user.clone().unwrap_or_default(), options.password.clone());
-        Self { user, password, has_greeted: false, foreign_plugin: None }
+        let has_tls = options.negotiated_tls().is_some();
+        Self {
+            user,
+            password,
+            has_tls,
+            has_greeted: false,
+            after_handshake: None,
+            foreign_plugin: None,
+        }
     }
 
     fn native_proof(&self, salt: &[u8]) -> Vec<u8> {
         let Some(password) = &self.password else { return Vec::new() };
         let hash = Sha1::digest(password.reveal());
         let mask = Sha1::new().chain_update(salt).chain_update(Sha1::digest(hash)).finalize();
-        hash.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect()
+        xor(&hash, &mask)
     }
 
-    fn handshake_response(&self, salt: &[u8]) -> Vec<u8> {
-        let (mut response, proof) = (Vec::new(), self.native_proof(salt));
-        response.put_u32_le(CAPABILITIES);
-        response.put_u32_le(LONGEST_PACKET as u32);
-        response.put_u8(UTF8MB4);
-        response.put_bytes(0, 23);
-        [&response, self.user.as_bytes(), &[0, proof.len() as u8], &proof, NATIVE_PASSWORD, &[0]]
-            .concat()
+    fn answer_greeting(
+        &mut self,
+        sequence: u8,
+        greeting: &[u8],
+        out: &mut BytesMut,
+    ) -> io::Result<Progress> {
+        let (salt, capabilities) = read_greeting(greeting).ok_or_else(|| not_in("MySQL's"))?;
+        let (proof, sequence) = (self.native_proof(&salt), sequence.wrapping_add(1));
+        self.has_greeted = true;
+        if !self.has_tls {
+            put_packet(out, sequence, &response(CAPABILITIES, &self.user, &proof));
+            Ok(Progress::Waiting)
+        } else if capabilities & CLIENT_SSL == 0 {
+            put_packet(out, sequence, &response(CAPABILITIES, &self.user, &[]));
+            Err(no_tls())
+        } else {
+            let response = response(CAPABILITIES | CLIENT_SSL, &self.user, &proof);
+            put_packet(out, sequence, &response[..TLS_REQUEST_LENGTH]);
+            self.after_handshake = Some((sequence.wrapping_add(1), response));
+            Ok(Progress::StartTls)
+        }
+    }
+
+    /// The password itself, which `caching_sha2_password` needs once, goes only under TLS.
+    fn password_under_tls(&self) -> Option<&[u8]> {
+        self.password.as_ref().filter(|_| self.has_tls).map(Secret::reveal)
     }
 
     /// The answer when the user's account has another plugin than the response named.
     fn switch(&mut self, request: &[u8]) -> Vec<u8> {
         let (plugin, data) = split_at_nul(request).unwrap_or((request, &[]));
+        let salt = &data[..data.len().min(SALT_LENGTH)];
         if plugin == NATIVE_PASSWORD {
-            return self.native_proof(&data[..data.len().min(SALT_LENGTH)]);
+            return self.native_proof(salt);
+        } else if let (CACHING_SHA2, Some(password)) = (plugin, self.password_under_tls()) {
+            let hash = Sha256::digest(password);
+            return xor(
+                &hash,
+                &Sha256::new().chain_update(Sha256::digest(hash)).chain_update(salt).finalize(),
+            );
         }
         self.foreign_plugin = self.password.as_ref().map(|_| plugin.into());
         // Each plugin's way to say that there is no password. Ed25519 has only a wrong signature.
@@ -77,11 +118,22 @@ impl Mysql {
 
 impl Dialogue for Mysql {
     fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
+        if let Some((sequence, response)) = self.after_handshake.take() {
+            put_packet(out, sequence, &response);
+        }
         while let Some((sequence, packet)) = take_packet(reply)? {
             let answer = match (self.has_greeted, &packet[..]) {
                 (_, [0xff, error @ ..]) => return Err(self.refusal_in(error)),
                 (false, [10, greeting @ ..]) => {
-                    self.handshake_response(&salt_in(greeting).ok_or_else(|| not_in("MySQL's"))?)
+                    match self.answer_greeting(sequence, greeting, out)? {
+                        Progress::Waiting => continue,
+                        progress => return Ok(progress),
+                    }
+                }
+                // `caching_sha2_password` knows the proof, or else asks for the password.
+                (true, [1, 3]) => continue,
+                (true, [1, 4]) if let Some(password) = self.password_under_tls() => {
+                    [password, &[0]].concat()
                 }
                 (true, [0xfe, request @ ..]) => self.switch(request),
                 (true, [0, ..]) => {
@@ -90,7 +142,6 @@ impl Dialogue for Mysql {
                 }
                 _ => return Err(not_in("MySQL's")),
             };
-            self.has_greeted = true;
             put_packet(out, sequence.wrapping_add(1), &answer);
         }
         Ok(Progress::Waiting)
@@ -101,10 +152,25 @@ fn split_at_nul(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     memchr::memchr(0, bytes).map(|at| (&bytes[..at], &bytes[at + 1..]))
 }
 
-/// It lies in two parts, among the fields that follow the server's version.
-fn salt_in(greeting: &[u8]) -> Option<Vec<u8>> {
+/// The salt, which lies in two parts among the fields that follow the server's version, and the lower
+/// half of the capabilities.
+fn read_greeting(greeting: &[u8]) -> Option<(Vec<u8>, u32)> {
     let (_, fields) = split_at_nul(greeting)?;
-    Some([fields.get(4..12)?, fields.get(31..43)?].concat())
+    let salt = [fields.get(4..12)?, fields.get(31..43)?].concat();
+    Some((salt, fields.get(13..15)?.get_u16_le().into()))
+}
+
+fn response(capabilities: u32, user: &str, proof: &[u8]) -> Vec<u8> {
+    let mut start = Vec::new();
+    start.put_u32_le(capabilities);
+    start.put_u32_le(LONGEST_PACKET as u32);
+    start.put_u8(UTF8MB4);
+    start.put_bytes(0, 23);
+    [&start, user.as_bytes(), &[0, proof.len() as u8], proof, NATIVE_PASSWORD, &[0]].concat()
+}
+
+fn xor(bytes: &[u8], mask: &[u8]) -> Vec<u8> {
+    bytes.iter().zip(mask).map(|(byte, mask)| byte ^ mask).collect()
 }
 
 /// With its sequence number.

@@ -9,6 +9,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Visitor};
 use serde::{Deserialize, Deserializer};
 
+use crate::tls::ClientSetting;
 use crate::values::{
     Address, ByteString, Endpoint, Host, List, Period, Secret, choice, expand_variables, non_empty,
     parse_text, text_value, within,
@@ -64,6 +65,9 @@ pub struct HealthOptions {
     pub database: Option<String>,
     /// For `redis` and `postgres`: the role that a server must have.
     pub role: Option<Role>,
+    /// The TLS of the checks, if it is not the upstream's. `postgres` and `mysql` ask for it inside their
+    /// own protocols.
+    pub tls: Option<ClientSetting>,
 }
 
 impl Default for HealthOptions {
@@ -86,11 +90,19 @@ impl Default for HealthOptions {
             password: None,
             database: None,
             role: None,
+            tls: None,
         }
     }
 }
 
 impl HealthOptions {
+    /// The TLS that the check's protocol asks for, after it has begun without.
+    pub fn negotiated_tls(&self) -> Option<&ClientSetting> {
+        let negotiates =
+            matches!(self.protocol, Some(CheckProtocol::Postgres | CheckProtocol::Mysql));
+        self.tls.as_ref().filter(|tls| negotiates && tls.options.is_some())
+    }
+
     /// Where a server is checked. `None` if that needs a host or a port, and there is none.
     pub fn address_for(&self, server: &Address, own_port: Option<u32>) -> Option<Address> {
         let (base, host) = match &self.address {

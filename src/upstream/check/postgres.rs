@@ -2,14 +2,14 @@
 
 use std::io;
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use fallible_iterator::FallibleIterator;
 use postgres_protocol::authentication::md5_hash;
 use postgres_protocol::authentication::sasl::{ChannelBinding, SCRAM_SHA_256, ScramSha256};
 use postgres_protocol::message::backend::{ErrorResponseBody, Header, Message};
 use postgres_protocol::message::frontend;
 
-use super::dialogue::{Dialogue, Progress, judge_role, not_in, refusal};
+use super::dialogue::{Dialogue, Progress, judge_role, no_tls, not_in, refusal};
 use super::options::{HealthOptions, Role};
 use crate::values::Secret;
 
@@ -25,6 +25,8 @@ pub struct Postgres {
 }
 
 enum Stage {
+    BeforeTls,
+    AskedForTls,
     Start,
     LoggingIn,
     /// Until the server has proved that it knows the password too. It holds the server's challenge
@@ -42,7 +44,7 @@ impl Postgres {
             database: or_default(&options.database),
             password: options.password.clone(),
             role: options.role,
-            stage: Stage::Start,
+            stage: if options.negotiated_tls().is_some() { Stage::BeforeTls } else { Stage::Start },
         }
     }
 
@@ -51,6 +53,25 @@ impl Postgres {
         password.ok_or_else(|| {
             io::Error::other("the server asks for a password, and `health` has none")
         })
+    }
+
+    fn ask_for_tls(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
+        if let Stage::BeforeTls = std::mem::replace(&mut self.stage, Stage::AskedForTls) {
+            frontend::ssl_request(out);
+        }
+        match reply.try_get_u8() {
+            Ok(b'S') => {
+                self.stage = Stage::Start;
+                Ok(Progress::StartTls)
+            }
+            Ok(b'N') => Err(no_tls()),
+            // Its words are not shown, since nothing has proved yet whose they are.
+            Ok(b'E') => {
+                Err(io::Error::other("the server answered the request for TLS with an error"))
+            }
+            Ok(_) => Err(not_in("PostgreSQL's")),
+            Err(_) => Ok(Progress::Waiting),
+        }
     }
 
     fn handle(&mut self, message: Message, out: &mut BytesMut) -> io::Result<Progress> {
@@ -126,7 +147,9 @@ impl Postgres {
 
 impl Dialogue for Postgres {
     fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
-        if let Stage::Start = self.stage {
+        if let Stage::BeforeTls | Stage::AskedForTls = self.stage {
+            return self.ask_for_tls(reply, out);
+        } else if let Stage::Start = self.stage {
             let parameters = [
                 ("user", &*self.user),
                 ("database", &self.database),

@@ -11,11 +11,13 @@ use super::exchange::Exchange;
 use super::options::HealthOptions;
 
 use crate::engine::{
-    Bootstrap, ChannelId, CloseMode, Context, Event, EventLoop, Inbound, Message, Pipeline,
-    Profile, StreamOptions, TimerId,
+    Bootstrap, ChannelId, CloseMode, Context, Event, EventLoop, Handshake, Inbound, Message,
+    Pipeline, Profile, StreamOptions, TimerId,
 };
 use crate::stats::CloseReason;
+use crate::tls::Session;
 use crate::upstream::connect::dial::{ConnectHandle, Dial};
+use crate::upstream::connect::handshake;
 use crate::upstream::network::Network;
 use crate::upstream::pool::Pool;
 use crate::upstream::server_list::ServerList;
@@ -87,6 +89,10 @@ pub fn probe(
             ),
     );
     let network = pool.network.clone();
+    let negotiated =
+        server_list.options.health.as_ref().and_then(|it| it.negotiated_tls()?.loaded.as_ref());
+    let session =
+        negotiated.map(|tls| tls.config.connect(server_list.tls_host(member, checked).as_ref()));
     Dial {
         pool: pool.clone(),
         server_list: server_list.clone(),
@@ -95,12 +101,13 @@ pub fn probe(
         client: None,
         address,
         handle,
+        check_timeout: Some(timeout),
     }
     .start(event_loop, move |event_loop, outcome| match outcome {
         Ok(dialled) => {
             check.channel.set(Some(dialled.id));
             let mut pipeline = Pipeline::default();
-            pipeline.add("health", Prober { check, network, exchange: Some(exchange) });
+            pipeline.add("health", Prober { check, network, session, exchange: Some(exchange) });
             dialled.start(event_loop, pipeline);
         }
         Err(error) => check.finish(event_loop, Err(error)),
@@ -110,6 +117,8 @@ pub fn probe(
 struct Prober {
     check: Rc<Check>,
     network: Arc<Network>,
+    /// For a protocol that asks for TLS, until it has.
+    session: Option<io::Result<Box<dyn Session>>>,
     /// `None` while another thread takes a slow step, and once the check has ended.
     exchange: Option<Exchange>,
 }
@@ -138,9 +147,18 @@ impl Prober {
         match progress {
             Ok(Progress::Waiting) => self.exchange = Some(exchange),
             Ok(Progress::Slow) => self.compute(ctx, exchange),
+            Ok(Progress::StartTls) => self.start_tls(ctx, exchange),
             Ok(Progress::Passed(words)) => self.check.finish(ctx.event_loop, Ok(words)),
             Err(error) => self.check.finish(ctx.event_loop, Err(error)),
         }
+    }
+
+    fn start_tls(&mut self, ctx: &mut Context<'_>, exchange: Exchange) {
+        match self.session.take().unwrap_or_else(|| Err(io::ErrorKind::Unsupported.into())) {
+            Ok(session) => ctx.event_loop.start_tls(ctx.id(), session),
+            Err(error) => self.check.finish(ctx.event_loop, Err(handshake::failure(error))),
+        }
+        self.exchange = Some(exchange);
     }
 
     fn compute(&self, ctx: &mut Context<'_>, mut exchange: Exchange) {
@@ -170,6 +188,19 @@ impl Inbound for Prober {
                 ctx.channel_mut().mark_expendable();
                 self.advance(ctx);
             }
+            Event::User(event) if let Some(handshake) = event.downcast_ref() => match handshake {
+                // The login shows the verdict.
+                Handshake::AwaitsVerdict => {
+                    ctx.event_loop.skip_tls_verdict(ctx.id(), Duration::ZERO)
+                }
+                Handshake::Finished => self.advance(ctx),
+                Handshake::Failed(error) => {
+                    self.check.finish(ctx.event_loop, Err(handshake::failure(error)))
+                }
+            },
+            Event::Error(error) if error.kind() == io::ErrorKind::InvalidData => self
+                .check
+                .finish(ctx.event_loop, Err(io::Error::other(format!("TLS failed: {error}")))),
             Event::User(event) => {
                 if let Some((exchange, progress)) =
                     event.downcast_ref::<Computed>().and_then(|it| it.0.take())

@@ -1,4 +1,4 @@
-//! Connecting to one server: its addresses in turn, the tunnel, and the PROXY header.
+//! Connecting to one server: its addresses in turn, the tunnel, the PROXY header, and TLS.
 
 use std::cell::Cell;
 use std::io;
@@ -9,9 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::proxy_header::{self, Client};
-use super::tunnel;
+use super::{handshake, tunnel};
 use crate::engine::{Bootstrap, ChannelId, CloseMode, Edit, EventLoop, Message, Pipeline, Remote};
 use crate::stats::CloseReason;
+use crate::tls::{Connector, Loaded};
 use crate::upstream::pool::Pool;
 use crate::upstream::server::Server;
 use crate::upstream::server_list::ServerList;
@@ -68,15 +69,15 @@ impl ConnectHandle {
 /// A connection to a server that has no handlers yet.
 pub struct Dialled {
     pub id: ChannelId,
-    is_tunnelled: bool,
+    /// The handler of the last step of the connect, if it had one.
+    last_step: Option<&'static str>,
 }
 
 impl Dialled {
     pub fn start(&self, event_loop: &mut EventLoop, pipeline: Pipeline) {
-        if self.is_tunnelled {
-            event_loop.edit(self.id, Edit::Replace(tunnel::NAME.into(), pipeline));
-        } else {
-            event_loop.start(self.id, pipeline);
+        match self.last_step {
+            Some(name) => event_loop.edit(self.id, Edit::Replace(name.into(), pipeline)),
+            None => event_loop.start(self.id, pipeline),
         }
     }
 }
@@ -98,6 +99,8 @@ pub struct Dial {
     pub handle: ConnectHandle,
     /// Replaces the server's own: for a check of another port, or a stream to a UDP server.
     pub address: Option<Address>,
+    /// Set for a check, which may have TLS of its own.
+    pub check_timeout: Option<Duration>,
 }
 
 type Callback = Box<dyn FnOnce(&mut EventLoop, io::Result<Dialled>)>;
@@ -142,6 +145,31 @@ impl Dial {
 
     fn endpoint(&self) -> Option<&Endpoint> {
         self.proxy().or(self.address().endpoint())
+    }
+
+    fn tls(&self) -> Option<&Loaded<dyn Connector>> {
+        let options = &self.server_list.options;
+        let setting =
+            if self.check_timeout.is_some() { options.tls_of_checks()? } else { &options.tls };
+        setting.loaded.as_deref()
+    }
+
+    fn write_proxy_header(&self, event_loop: &mut EventLoop, dialled: &Dialled) {
+        // What listens on another port is another program, which expects no header.
+        let Some(version) = self.server_list.options.send_proxy.filter(|_| self.address.is_none())
+        else {
+            return;
+        };
+        let header = match self.client {
+            Some(client) => proxy_header::for_client(version, client),
+            None => {
+                // A tunnel's socket has other addresses than the server sees.
+                let direct = event_loop.channel(dialled.id).filter(|_| dialled.last_step.is_none());
+                proxy_header::for_daemon(version, direct.map(|channel| channel.addresses()))
+            }
+        };
+        event_loop.write_at_head(dialled.id, Message::Bytes(&header));
+        event_loop.flush(dialled.id);
     }
 
     /// `None` when the addresses have run out. A name's addresses are counted from `first`.
@@ -220,21 +248,23 @@ impl Dialling {
         }));
     }
 
-    fn connected(mut self: Box<Self>, event_loop: &mut EventLoop, outcome: io::Result<ChannelId>) {
+    fn connected(self: Box<Self>, event_loop: &mut EventLoop, outcome: io::Result<ChannelId>) {
         let shortage = outcome.as_ref().err().filter(|error| is_shortage(error));
         self.dial.handle.0.shortage.set(shortage.and_then(io::Error::raw_os_error));
         let server_list = self.dial.server_list.clone();
         let target = self.dial.proxy().and(self.dial.address().endpoint()).cloned();
         match (outcome, target) {
             (Ok(id), Some(target)) => {
-                let callback =
-                    |event_loop: &mut EventLoop, outcome| self.finish(event_loop, outcome, true);
+                let callback = |event_loop: &mut EventLoop, outcome| match outcome {
+                    Ok(id) => self.greet(event_loop, Dialled { id, last_step: Some(tunnel::NAME) }),
+                    Err(error) => self.finish(event_loop, Err(error)),
+                };
                 event_loop.start(
                     id,
                     tunnel::pipeline(&target, server_list.options.connect_timeout.0, callback),
                 );
             }
-            (Ok(id), None) => self.finish(event_loop, Ok(id), false),
+            (Ok(id), None) => self.greet(event_loop, Dialled { id, last_step: None }),
             // Only a flood of sessions uses up the UDP ports. If each one waited, each retry would
             // search all the ports again.
             (Err(error), _)
@@ -260,14 +290,7 @@ impl Dialling {
             {
                 self.fail(event_loop, error)
             }
-            (Err(error), _) => {
-                self.position += 1;
-                // Later connects start after it, and so do not wait for a dark address again.
-                if !self.dial.address().is_datagram() && self.dial.address.is_none() {
-                    self.dial.server().first_address.store(self.first + self.position, Relaxed);
-                }
-                self.attempt(event_loop, Some(error));
-            }
+            (Err(error), _) => self.try_next_address(event_loop, error),
         }
     }
 
@@ -280,35 +303,47 @@ impl Dialling {
         event_loop.schedule(RETRY_INTERVAL, |event_loop| self.attempt(event_loop, None));
     }
 
-    fn fail(self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {
-        event_loop.defer(|event_loop| self.finish(event_loop, Err(error), false));
+    fn try_next_address(mut self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {
+        self.position += 1;
+        // Later connects start after it, and so do not wait for a dark address again.
+        if !self.dial.address().is_datagram() && self.dial.address.is_none() {
+            self.dial.server().first_address.store(self.first + self.position, Relaxed);
+        }
+        self.attempt(event_loop, Some(error));
     }
 
-    fn finish(
-        self: Box<Self>,
-        event_loop: &mut EventLoop,
-        outcome: io::Result<ChannelId>,
-        is_tunnelled: bool,
-    ) {
-        if self.dial.handle.is_cancelled() {
+    fn fail(self: Box<Self>, event_loop: &mut EventLoop, error: io::Error) {
+        event_loop.defer(|event_loop| self.finish(event_loop, Err(error)));
+    }
+
+    /// The stream reaches the server itself now.
+    fn greet(self: Box<Self>, event_loop: &mut EventLoop, dialled: Dialled) {
+        let dial = &self.dial;
+        if dial.handle.is_cancelled() {
             return;
         }
-        self.dial.handle.0.channel.set(None);
-        // What listens on another port is another program, which expects no header.
-        let send_proxy =
-            self.dial.server_list.options.send_proxy.filter(|_| self.dial.address.is_none());
-        if let (&Ok(id), Some(version)) = (&outcome, send_proxy) {
-            let header = match self.dial.client {
-                Some(client) => proxy_header::for_client(version, client),
-                None => {
-                    // A tunnel's socket has other addresses than the server sees.
-                    let direct = event_loop.channel(id).filter(|_| !is_tunnelled);
-                    proxy_header::for_daemon(version, direct.map(|channel| channel.addresses()))
-                }
-            };
-            event_loop.write_at_head(id, Message::Bytes(&header));
-            event_loop.flush(id);
+        dial.write_proxy_header(event_loop, &dialled);
+        let Some(tls) = dial.tls() else { return self.finish(event_loop, Ok(dialled)) };
+        let session =
+            tls.config.connect(dial.server_list.tls_host(dial.member, dial.address()).as_ref());
+        let settings = handshake::Settings {
+            pool: Arc::downgrade(&dial.pool),
+            server: dial.server_list.members[dial.member].server.clone(),
+            timeout: dial.check_timeout.or(dial.server_list.options.connect_timeout.0),
+            is_for_client: dial.client.is_some(),
+        };
+        let callback = |event_loop: &mut EventLoop, outcome| match outcome {
+            Ok(id) => self.finish(event_loop, Ok(Dialled { id, last_step: Some(handshake::NAME) })),
+            Err(_) if self.dial.handle.is_cancelled() => {}
+            Err(error) => self.try_next_address(event_loop, error),
+        };
+        dialled.start(event_loop, handshake::pipeline(settings, session, callback));
+    }
+
+    fn finish(self: Box<Self>, event_loop: &mut EventLoop, outcome: io::Result<Dialled>) {
+        if !self.dial.handle.is_cancelled() {
+            self.dial.handle.0.channel.set(None);
+            (self.callback)(event_loop, outcome);
         }
-        (self.callback)(event_loop, outcome.map(|id| Dialled { id, is_tunnelled }));
     }
 }

@@ -34,6 +34,10 @@ impl HostName {
         })
     }
 
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
     pub fn addresses(&self) -> Arc<Vec<IpAddr>> {
         self.addresses.load_full()
     }

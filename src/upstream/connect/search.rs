@@ -169,6 +169,7 @@ impl Search {
             client,
             handle,
             address: None,
+            check_timeout: None,
         }
         .start(event_loop, move |event_loop, outcome| {
             self.dialled(event_loop, server_list, member, outcome)

@@ -33,6 +33,7 @@ impl Io for EventLoop {
             member,
             bootstrap: Some(bootstrap.to_shared(true)),
             client: None,
+            check_timeout: None,
             handle: handle.clone(),
             address: server.address.endpoint().filter(|_| is_fallback).cloned().map(Address::Tcp),
         };

@@ -185,7 +185,7 @@ impl Settings {
         let (now, then) = (self.options(), earlier.options());
         (&self.id, &self.login, self.renewals) == (&earlier.id, &earlier.login, earlier.renewals)
             && self.framings[0].framer.1 == earlier.framings[0].framer.1
-            && (&now.socket, &now.via) == (&then.socket, &then.via)
+            && now.connects_like(then)
             && handlers(self) == handlers(earlier)
     }
 

@@ -317,7 +317,5 @@ fn connects_alike(before: &ServerList, after: &ServerList) -> bool {
         (before, after) => before.is_none() && after.is_none(),
     };
     let (before, after) = (&before.options, &after.options);
-    same_protocol
-        && (&before.via, &before.socket, before.max_datagram)
-            == (&after.via, &after.socket, after.max_datagram)
+    same_protocol && before.connects_like(after) && before.max_datagram == after.max_datagram
 }

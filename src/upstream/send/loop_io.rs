@@ -73,6 +73,7 @@ impl Io for EventLoop {
             bootstrap: Some(request.server_list.members[member].bootstrap.to_shared(false)),
             client: None,
             address: None,
+            check_timeout: None,
             handle: handle.clone(),
         };
         dial.start(self, move |event_loop, outcome| match outcome {

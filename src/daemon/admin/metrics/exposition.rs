@@ -39,6 +39,7 @@ impl Collector for Snapshot {
         upstreams(&mut encoder, &self.0)?;
         spools(&mut encoder, &self.0)?;
         servers(&mut encoder, &self.0)?;
+        certificates(&mut encoder, &self.0)?;
         requests(&mut encoder, &self.0)
     }
 }
@@ -153,6 +154,16 @@ fn requests(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
     all.counter("server_request_retries", "Requests written to the server and then tried again.", |r| r.retries)?;
     all.counter("server_stray_replies", "Replies that came late, twice or unasked.", |r| r.stray_replies)?;
     all.each("server_request_duration_seconds", "Time from writing a request to its reply.", Latencies::of)
+}
+
+fn certificates(encoder: &mut DescriptorEncoder, status: &Status) -> fmt::Result {
+    let subjects = status
+        .certificates
+        .iter()
+        .map(|c| (vec![("file", &*c.file), ("subject", &*c.subject), ("serial", &*c.serial)], c));
+    let mut all = LabelledItems { encoder, subjects: subjects.collect() };
+    let help = "When the certificate expires, in seconds since 1970.";
+    all.gauge("certificate_expiry_timestamp_seconds", help, |c| c.expiry_timestamp_seconds)
 }
 
 fn server_labels<'a>(upstream: &'a UpstreamStatus, server: &'a ServerStatus) -> Labels<'a> {

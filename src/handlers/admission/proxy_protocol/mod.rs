@@ -74,11 +74,7 @@ impl fmt::Display for Trusted {
 impl Spec for ProxyProtocol {
     fn check(&self, flow: &mut Flow, entry: &Entry, report: &mut Report) {
         flow.require_stream(entry, report);
-        if let Some(reader) = flow.first_reader {
-            let message =
-                format!("`proxy_protocol` must come before `{reader}`, which reads bytes");
-            report.error(entry.span.clone(), message);
-        }
+        flow.require_unread(entry, report);
     }
 
     fn prepare(self: Arc<Self>, _context: &mut BuildContext<'_>) -> Initializer {
