@@ -14,6 +14,8 @@ mod routes;
 mod shipped;
 mod spellings;
 mod spools;
+#[cfg(not(feature = "tls"))]
+mod without_tls;
 
 use std::fs;
 use std::process::Command;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use pipewright::handlers::KINDS;
 
-use crate::{assert_valid, check, pipewright, run};
+use crate::{Outcome, check, pipewright, run};
 
 fn in_project(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
@@ -46,10 +46,30 @@ pub fn shipped_configs() -> Vec<(PathBuf, String)> {
     configs
 }
 
+/// Runs `check` beside a certificate and its key, under each name of a `.pem` or `.key` file in `config`.
+/// `None` if there are such names, and this build has no TLS.
+fn check_with_certificates(config: &str) -> Option<Outcome> {
+    let directory = tempfile::tempdir().unwrap();
+    let own = rcgen::generate_simple_self_signed(["localhost".into()]).unwrap();
+    let files = Vec::from_iter(
+        config.split(['"', '/']).filter(|word| word.ends_with(".pem") || word.ends_with(".key")),
+    );
+    for file in files.iter().chain([&"roots"]) {
+        fs::write(directory.path().join(file), own.cert.pem() + &own.signing_key.serialize_pem())
+            .unwrap();
+    }
+    fs::write(directory.path().join("test.toml"), config).unwrap();
+    let mut command = pipewright(&["check", "-c", "test.toml"]);
+    command.current_dir(&directory).env("SSL_CERT_FILE", "roots").env("CREDENTIALS_DIRECTORY", ".");
+    (cfg!(feature = "tls") || files.is_empty()).then(|| run(&mut command))
+}
+
 #[track_caller]
 fn assert_all_pass_check(configs: Vec<(PathBuf, String)>) {
     for (path, config) in configs {
-        let outcome = check(&config);
+        let is_page = path.extension() == Some("md".as_ref());
+        let outcome = if is_page { check_with_certificates(&config) } else { Some(check(&config)) };
+        let Some(outcome) = outcome else { continue };
         assert_eq!(outcome.code, 0, "in {}:\n{config}\n{}", path.display(), outcome.stderr);
     }
 }
@@ -73,7 +93,11 @@ fn every_handler_has_a_valid_example_of_itself() {
     for kind in KINDS {
         let help = run(&mut pipewright(&["handlers", kind.name])).stdout;
         let (_, example) = help.split_once("\nExample\n").unwrap();
-        assert!(assert_valid(example).contains(&format!("─ {}", kind.name)), "{example}");
+        let Some(Outcome { code, stdout, stderr }) = check_with_certificates(example) else {
+            continue;
+        };
+        assert_eq!((code, &*stderr), (0, ""), "{example}");
+        assert!(stdout.contains(&format!("─ {}", kind.name)), "{example}");
     }
 }
 

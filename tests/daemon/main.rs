@@ -20,3 +20,5 @@ mod requests;
 mod spool;
 mod streams;
 pub mod support;
+#[cfg(feature = "tls")]
+mod tls;

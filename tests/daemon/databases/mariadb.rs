@@ -5,7 +5,7 @@ use std::fs;
 use super::*;
 
 const ADDRESS: &str = "192.0.2.1:3306";
-const ACCOUNTS: &str = "CREATE USER probe; CREATE USER guarded IDENTIFIED BY 'hunter2';";
+const ACCOUNTS: &str = "CREATE USER probe; CREATE USER guarded IDENTIFIED BY 'hunter2'; CREATE USER private IDENTIFIED BY 'hunter2' REQUIRE SSL;";
 
 #[test]
 #[ignore = "needs MariaDB, user namespaces and iproute2"]
@@ -26,7 +26,12 @@ fn a_hundred_checks_do_not_get_the_host_blocked_as_bare_connects_do() {
             .concat(),
         );
         fs::write(dir.path().join("init.sql"), ACCOUNTS.replace("; ", ";\n")).unwrap();
+        let pki = Pki::new();
+        pki.issue("good", &["192.0.2.1"]);
+        let tls = ["cert", "key"].map(|option| pki.fill(&format!("--ssl-{option}=@/good.pem")));
         let options = [
+            &tls[0],
+            &tls[1],
             "--user=root",
             "--bind-address=192.0.2.1",
             "--max-connect-errors=5",
@@ -43,9 +48,9 @@ fn a_hundred_checks_do_not_get_the_host_blocked_as_bare_connects_do() {
             output.split_whitespace().last().unwrap().parse::<u64>().unwrap()
         };
         let start = |keys: &str| {
-            Daemon::start(&pool(&format!(
+            Daemon::start(&pki.fill(&pool(&format!(
                 "servers = '{ADDRESS}'\nhealth = {{ interval = '2ms', timeout = '1m', {keys} }}"
-            )))
+            ))))
         };
 
         for (login, expected) in [
@@ -53,6 +58,9 @@ fn a_hundred_checks_do_not_get_the_host_blocked_as_bare_connects_do() {
             ("user = 'guarded', password = 'hunter2'", "logged in"),
             ("user = 'guarded', password = 'wrong'", "Access denied"),
             ("user = 'unknown'", "Access denied"),
+            ("user = 'private', password = 'hunter2'", "Access denied"),
+            #[cfg(feature = "tls")]
+            ("user = 'private', password = 'hunter2', tls.ca = '@/ca.pem'", "logged in"),
         ] {
             let mut wanted = connections() + 100;
             let daemon = start(&format!("protocol = 'mysql', {login}"));

@@ -137,6 +137,57 @@ fn a_writer_never_reaches_the_replica() {
 }
 
 #[test]
+#[cfg(feature = "tls")]
+#[ignore = "needs PostgreSQL"]
+fn a_check_negotiates_tls_and_clients_keep_their_own() {
+    let (postgres, pki) = (Postgres::primary(), Pki::new());
+    let start = |tls: &str| {
+        let health = format!(
+            "health = {{ protocol = 'postgres', interval = '20ms', timeout = '1m', user = 'scram', password = 'x', {tls} }}"
+        );
+        Daemon::start(
+            &pki.fill(&pool(&format!("servers = '{}'\n{health}", postgres.port.address()))),
+        )
+    };
+    let wait_for_check = |daemon: &Daemon, words: &str| {
+        wait_until(words, || {
+            server_status(daemon, 0).last_check.is_some_and(|it| it.contains(words))
+        })
+    };
+    let daemon = start("tls.ca = '@/ca.pem'");
+    wait_for_check(&daemon, "does not offer TLS");
+    // The server writes the file itself, and so owns it.
+    let file = format!("{}/data/server.key", postgres._dir.path().display());
+    let lines =
+        Vec::from_iter(pki.read("good.pem").lines().map(|line| format!("('{line}')"))).join(", ");
+    postgres
+        .run(&format!("CREATE ROLE scram LOGIN PASSWORD 'x'; COPY (VALUES {lines}) TO '{file}'"));
+    fs::set_permissions(&file, fs::Permissions::from_mode(0o600)).unwrap();
+    for setting in ["ssl_cert_file = 'server.key'", "ssl = on"] {
+        postgres.run(&format!("ALTER SYSTEM SET {setting}"));
+    }
+    postgres.run("SELECT pg_reload_conf()");
+    wait_for_check(&daemon, "logged in");
+    wait_for_state(&daemon, 0, ServerState::Up);
+    let target = format!(
+        "postgresql://postgres@{}/postgres?sslmode=verify-full&sslrootcert={}",
+        daemon.address("in"),
+        pki.path("ca.pem")
+    );
+    assert_eq!(
+        run(
+            &program("psql"),
+            &["-XAtc", "SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()", &target]
+        ),
+        "t\n"
+    );
+    wait_for_check(
+        &start("tls = { ca = '@/ca.pem', server_name = 'other.test' }"),
+        "is not for the name other.test",
+    );
+}
+
+#[test]
 #[ignore = "needs PostgreSQL"]
 fn every_login_by_password_works_and_ends_cleanly() {
     let postgres = Postgres::primary();

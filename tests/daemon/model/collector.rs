@@ -9,7 +9,7 @@ use std::{fs, thread};
 use fastrand::Rng;
 
 use super::payload::{Framing, random_length, random_pause};
-use super::route::{Route, Transport};
+use super::route::{Route, Transport, serve_stream};
 use crate::support::*;
 
 /// The frames received on one connection, or in one datagram.
@@ -46,7 +46,9 @@ impl Collector {
             Transport::Unix => Server::at(&format!("unix:{}", path.display())),
             _ => Server::tcp(),
         };
-        let server = server.serving(move |stream| collect(stream, route.server_framing(), &shared));
+        let server = server.serving(move |stream| {
+            serve_stream(route, stream, |stream| collect(stream, route.server_framing(), &shared))
+        });
         Self {
             address: server.address().into(),
             all_received,
@@ -104,7 +106,7 @@ impl Collector {
     }
 }
 
-fn collect(mut stream: &Stream, framing: Framing, all_received: &AllReceived) {
+fn collect(stream: &mut dyn Read, framing: Framing, all_received: &AllReceived) {
     let received = Arc::<Mutex<Received>>::default();
     all_received.lock().unwrap().push(received.clone());
     let (mut rng, mut buffer, mut held) = (Rng::with_seed(0), vec![0; 512 * KIB], Vec::new());

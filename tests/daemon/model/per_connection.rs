@@ -11,7 +11,7 @@ use super::end::End;
 use super::payload::{Framing, payload};
 use super::route::Handling::{Converted, Copied, Framed, Spliced};
 use super::route::Route;
-use super::route::Transport::{Local, Tcp, Unix};
+use super::route::Transport::{Local, Tcp, Tls, Unix};
 use crate::support::*;
 
 struct PerConnection {
@@ -37,8 +37,9 @@ enum Fault {
 pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
     let handlings = [Spliced, Copied, Framed, Converted];
     let mut routes = Route::all("stream", &[Tcp, Unix, Local], &[Tcp, Unix], &handlings);
-    // Only TCP on both sides reports every abort, so these paths get faults more often.
+    // Only TCP or TLS on both sides reports every abort, so these paths get faults more often.
     routes.extend(Route::all("abort", &[Tcp], &[Tcp], &handlings));
+    routes.extend(Route::all("abort", &[Tls], &[Tcp], &handlings));
     routes.into_iter().map(|route| {
         let server = if route.back == Tcp { Server::tcp() } else { Server::unix() };
         Box::new(PerConnection { route, server, dead: Port::reserve() }) as _
@@ -72,7 +73,7 @@ impl PerConnection {
     fn can_detect(&self, side: Side, fault: Fault) -> bool {
         let Route { front, back, .. } = self.route;
         match (fault, side) {
-            (Fault::Reset(_), _) => front == Tcp && back == Tcp,
+            (Fault::Reset(_), _) => matches!(front, Tcp | Tls) && back == Tcp,
             (Fault::Kill, Side::Client) => front != Unix,
             (Fault::Kill, Side::Server) => front != Local && back == Tcp,
         }

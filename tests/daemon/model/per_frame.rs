@@ -15,7 +15,7 @@ use super::control::SharedControl;
 use super::payload::{Framing, origin, payload, put_in_pieces, random_pause};
 use super::route::Handling::{Converted, Framed};
 use super::route::Route;
-use super::route::Transport::{Local, Tcp, Udp, Unix};
+use super::route::Transport::{Local, Tcp, Tls, Udp, Unix};
 use crate::support::*;
 
 struct PerFrame {
@@ -33,6 +33,9 @@ pub fn scenarios(sockets: &Path) -> impl Iterator<Item = Box<dyn Scenario>> {
         Route::all("dark", &[Tcp, Udp], &[Tcp], &[Framed]),
         Route::all("resend", &[Tcp, Local], &[Tcp], &[Converted]),
         Route::all("spooled", &[Tcp, Udp], &[Tcp], &[Framed, Converted]),
+        Route::all("stable", &[Tls], &[Tcp], &[Framed]),
+        Route::all("dark", &[Tcp], &[Tls], &[Framed]),
+        Route::all("spooled", &[Tls], &[Tls], &[Converted]),
     ];
     routes.concat().into_iter().map(|route| {
         let start = |nth| Collector::start(route, &sockets.join(format!("{}-{nth}", route.name())));
@@ -190,7 +193,8 @@ impl Scenario for PerFrame {
         let (written, dropped) = (now.written - before.written, now.dropped - before.dropped);
         assert_eq!(written + dropped, sent, "from {before:?} to {now:?}");
         let unacknowledged = now.unacknowledged - before.unacknowledged;
-        let may_lose = self.has_server_faults() && self.route.back == Tcp && !self.resends();
+        let may_lose =
+            self.has_server_faults() && matches!(self.route.back, Tcp | Tls) && !self.resends();
         assert!(may_lose || unacknowledged == 0, "{now:?}");
         if self.route.front != Udp {
             assert_eq!(

@@ -1,7 +1,6 @@
 //! `per = "request"`. Every reply names its request, and none is crossed, repeated or missing. With
 //! server faults a request may fail instead, and its client is told so in that reply's place.
 
-use std::io::{Read, Write};
 use std::sync::Mutex;
 use std::thread;
 use std::time::Duration;
@@ -12,8 +11,8 @@ use super::collector::{DatagramServer, datagram_client};
 use super::control::SharedControl;
 use super::payload::{Framing, payload, random_pause};
 use super::route::Handling::{Converted, Framed};
-use super::route::Route;
-use super::route::Transport::{Local, Tcp, Udp, Unix};
+use super::route::Transport::{Local, Tcp, Tls, Udp, Unix};
+use super::route::{Duplex, Route, serve_stream};
 use super::{Check, Scenario};
 use crate::support::*;
 
@@ -34,6 +33,8 @@ pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
         Route::all("numbered", &[Unix, Udp], &[Tcp, Udp], &[Framed]),
         Route::all("ordered-faulty", &[Tcp], &[Tcp], &[Framed]),
         Route::all("numbered-faulty", &[Tcp, Udp], &[Tcp], &[Converted]),
+        Route::all("ordered", &[Tls], &[Tls], &[Framed]),
+        Route::all("numbered-faulty", &[Tcp], &[Tls], &[Framed]),
     ];
     routes.concat().into_iter().map(|route| {
         let (mut streams, mut _datagrams, mut addresses) = (Vec::new(), Vec::new(), Vec::new());
@@ -44,7 +45,9 @@ pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
                 addresses.push(server.address());
                 _datagrams.push(server);
             } else {
-                let server = Server::start(move |stream| answer(stream, route));
+                let server = Server::start(move |stream| {
+                    serve_stream(route, stream, |stream| answer(stream, route))
+                });
                 addresses.push(server.address().into());
                 streams.push(server.into());
             }
@@ -54,7 +57,7 @@ pub fn scenarios() -> impl Iterator<Item = Box<dyn Scenario>> {
 }
 
 /// Sends each request back. With ids, those of one read go back in any order.
-fn answer(mut stream: &Stream, route: Route) {
+fn answer(stream: &mut dyn Duplex, route: Route) {
     let (mut rng, mut buffer, mut held) = (Rng::with_seed(0), vec![0; 64 * KIB], Vec::new());
     while let Ok(length @ 1..) = stream.read(&mut buffer) {
         held.extend_from_slice(&buffer[..length]);
@@ -201,7 +204,7 @@ impl Scenario for PerRequest {
         });
         Box::new(move || {
             // A client that is relayed to a local listener is waited for, like any other that is relayed.
-            if self.route.front == Local {
+            if matches!(self.route.front, Local | Tls) {
                 client.finish();
             }
             self.check_replies(&client, &requests);

@@ -1,8 +1,14 @@
 //! The transports and framing of a scenario, and the config for them.
 
+use std::io::{Read, Write};
+use std::sync::{Arc, LazyLock};
+
 use fastrand::Rng;
+use rustls::ServerConfig;
+use rustls::version::TLS13;
 
 use super::payload::Framing;
+use crate::support::{Pki, Stream, Tls};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Transport {
@@ -11,7 +17,12 @@ pub enum Transport {
     Udp,
     /// TCP to a listener that forwards to the scenario's main listener on a `local:` address.
     Local,
+    /// In front, TCP to a listener that forwards with TLS to the main one. At the back, the server's own.
+    Tls,
 }
+
+/// The servers' certificate is `good`. Reloads change the daemon's between that and `client`.
+pub static PKI: LazyLock<Pki> = LazyLock::new(Pki::new);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Handling {
@@ -50,6 +61,9 @@ impl Route {
                 }));
             }
         }
+        routes.retain(|route| {
+            cfg!(feature = "tls") || ![route.front, route.back].contains(&Transport::Tls)
+        });
         routes
     }
 
@@ -60,7 +74,8 @@ impl Route {
 
     /// The listener that has the scenario's pipeline.
     pub fn inner_name(&self) -> String {
-        self.name() + if self.front == Transport::Local { "-inner" } else { "" }
+        self.name()
+            + if matches!(self.front, Transport::Local | Transport::Tls) { "-inner" } else { "" }
     }
 
     pub fn server_framing(&self) -> Framing {
@@ -86,15 +101,29 @@ impl Route {
                 );
                 format!("local:{name}")
             }
+            Transport::Tls => {
+                config += &format!(
+                    "[listener.{name}]\nbind = '127.0.0.1:0'\npipeline = [{{ type = 'forward', to = '{inner}' }}]\n\
+                     [upstream.{inner}]\nservers = 'local:{name}'\nconnect_timeout = '1m'\n{}",
+                    upstream_tls(rng)
+                );
+                format!("local:{name}")
+            }
         };
         let first = match self.handling {
             Handling::Spliced => "",
             Handling::Copied => "{ type = 'throttle', read = '1GiB', write = '1GiB' }, ",
             Handling::Framed | Handling::Converted => "'line', ",
         };
+        let tls = match self.front {
+            Transport::Tls => {
+                format!("{{ type = 'tls', {}, timeout = '1m' }}, ", own_certificate(rng))
+            }
+            _ => String::new(),
+        };
         config += &format!(
             "[listener.{inner}]\nbind = '{bind}'\n{}\
-             pipeline = [{first}{{ type = 'forward', to = '{name}', per = '{per}' }}]\n\
+             pipeline = [{tls}{first}{{ type = 'forward', to = '{name}', per = '{per}' }}]\n\
              [upstream.{name}]\nservers = {servers:?}\n{}connect_timeout = '{}s'\n",
             water_marks(self.front, rng),
             water_marks(self.back, rng),
@@ -107,6 +136,9 @@ impl Route {
                 "pipeline = { type = 'length_field', encoding = 'ascii', width = 6 }\n"
             }
         };
+        if self.back == Transport::Tls {
+            config += &upstream_tls(rng);
+        }
         if self.back != Transport::Udp {
             // Small, so that a stalled server soon makes writes stop inside a frame.
             config += "socket.send_buffer = '64KiB'\n";
@@ -114,6 +146,32 @@ impl Route {
         config
     }
 }
+
+fn own_certificate(rng: &mut Rng) -> String {
+    format!("cert = '{}'", PKI.path(["good.pem", "client.pem"][rng.usize(..2)]))
+}
+
+fn upstream_tls(rng: &mut Rng) -> String {
+    format!(
+        "tls = {{ ca = '{}', server_name = 'localhost', {} }}\n",
+        PKI.path("ca.pem"),
+        own_certificate(rng)
+    )
+}
+
+/// Runs `serve` on a server's stream, under TLS if the route says so.
+pub fn serve_stream(route: Route, stream: &Stream, serve: impl FnOnce(&mut dyn Duplex)) {
+    static SERVER: LazyLock<Arc<ServerConfig>> =
+        LazyLock::new(|| PKI.server("good", true, &TLS13).into());
+    match route.back {
+        Transport::Tls => serve(&mut Tls::server(stream, SERVER.clone())),
+        _ => serve(&mut { stream }),
+    }
+}
+
+pub trait Duplex: Read + Write {}
+
+impl<T: Read + Write> Duplex for T {}
 
 fn water_marks(transport: Transport, rng: &mut Rng) -> &'static str {
     let is_tight = matches!(transport, Transport::Tcp | Transport::Unix) && rng.bool();

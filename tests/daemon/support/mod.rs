@@ -5,6 +5,7 @@ mod daemon;
 mod data;
 mod launch;
 mod net;
+mod pki;
 mod server;
 
 use std::thread;
@@ -14,6 +15,7 @@ pub use daemon::Daemon;
 pub use data::{Digest, digest_to_end, random_bytes, random_lines};
 pub use launch::Launch;
 pub use net::{Port, Stream, connect, connect_with, set_dark, try_connect};
+pub use pki::{DAY, Pki, Tls};
 pub use server::{Server, echo};
 
 pub const KIB: usize = 1024;
