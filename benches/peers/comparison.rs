@@ -28,6 +28,9 @@ pub enum Workload {
     Redis,
     RedisPipelined,
     Dns,
+    TlsBulk,
+    TlsChurn,
+    TlsIdle,
 }
 
 /// A ratio to reach against the best of some peers. With none, it is against pipewright's own
@@ -54,6 +57,9 @@ impl Workload {
             Self::Redis => Job::Redis { pipeline: 1 },
             Self::RedisPipelined => Job::Redis { pipeline: 16 },
             Self::Dns => Job::Dns,
+            Self::TlsBulk => Job::Tls(&Job::Bulk),
+            Self::TlsChurn => Job::Tls(&Job::Churn { listeners: 1 }),
+            Self::TlsIdle => Job::Tls(&Job::IdleMemory),
         }
     }
 
@@ -73,6 +79,7 @@ impl Workload {
             Self::Redis => (1.3, &[Kind::Twemproxy]),
             Self::RedisPipelined => (2.0, &[Kind::Twemproxy]),
             Self::Dns => (1.5, &[Kind::Dnsdist]),
+            Self::TlsBulk | Self::TlsChurn | Self::TlsIdle => (1.0, &[Kind::Haproxy]),
         };
         Target { ratio, peers }
     }
@@ -104,7 +111,7 @@ impl Workload {
                 candidates.push(candidate(Threads::ONE_WORKER, ""));
             }
             let alternative = match (self, server.kind) {
-                (Self::Bulk, Kind::Nginx) => "default buffer",
+                (Self::Bulk, Kind::Nginx) | (Self::TlsBulk, Kind::Haproxy) => "default buffer",
                 (Self::Churn, Kind::Nginx) => "with half-close",
                 (Self::Lines, Kind::Netty) => "a write for each line",
                 (Self::Spool, Kind::Rsyslog) => "spilling to disk",
@@ -135,7 +142,7 @@ impl Comparison<'_> {
     }
 
     pub fn less_is_better(&self) -> bool {
-        self.workload == Workload::Idle
+        matches!(self.workload, Workload::Idle | Workload::TlsIdle)
     }
 
     pub fn rows(&self) -> String {
@@ -178,8 +185,8 @@ impl Comparison<'_> {
         let ratio = outcome.median() / best.median();
         let against = format!("{ratio:.2} × {name}");
         // The churn target applies only with `boss_threads = 0`, since the peers accept on their
-        // worker.
-        if outcome.candidate.threads.boss == Some(1) {
+        // worker. The memory of TLS has no target.
+        if outcome.candidate.threads.boss == Some(1) || self.workload == Workload::TlsIdle {
             return Some([against, String::new(), String::new()]);
         }
         let result = if sign * ratio < sign * target.ratio {

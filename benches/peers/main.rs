@@ -13,6 +13,7 @@ mod report;
 mod scaling;
 mod scenario;
 mod servers;
+mod tls;
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;

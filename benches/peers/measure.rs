@@ -185,7 +185,7 @@ impl Session {
     }
 
     fn sample(&mut self, job: Job, turn: Duration) -> Result<Sample> {
-        match job {
+        match job.without_tls() {
             Job::IdleMemory => self.memory_per_connection(),
             Job::IdleCpu { .. } => self.cpu_while_idle(turn),
             Job::Frames(FrameJob { idle_spool: true, .. }) => self.work_without_disk(turn),

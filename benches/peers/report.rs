@@ -27,6 +27,7 @@ pub fn unit(job: Job) -> &'static str {
         Job::Frames(_) | Job::Spool => "frames per CPU-second",
         Job::IdleMemory => "bytes per connection",
         Job::IdleCpu { .. } => "CPU-seconds per second",
+        Job::Tls(job) => unit(*job),
     }
 }
 

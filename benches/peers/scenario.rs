@@ -40,9 +40,15 @@ pub enum Job {
     IdleCpu {
         connections: usize,
     },
+    /// Another job, for clients whose TLS the server terminates.
+    Tls(&'static Job),
 }
 
 impl Job {
+    pub fn without_tls(self) -> Self {
+        if let Self::Tls(job) = self { *job } else { self }
+    }
+
     pub fn has_spool(self) -> bool {
         matches!(self, Self::Spool | Self::Frames(FrameJob { idle_spool: true, .. }))
     }
@@ -115,6 +121,8 @@ pub fn route_name(index: usize) -> String {
 /// TIME_WAIT sockets of the one before. The ports lie below the ephemeral range.
 pub struct Addresses {
     pub listeners: Vec<SocketAddr>,
+    /// Whether the listeners speak TLS.
+    pub is_tls: bool,
     pub backends: Vec<SocketAddr>,
     /// Source addresses for clients that need more ports than one address has.
     pub sources: Vec<SocketAddr>,
@@ -129,7 +137,7 @@ impl Addresses {
         let network = 1 + (std::process::id() % 254) as u8;
         let subnet = NEXT_SUBNET.fetch_add(1, Ordering::Relaxed);
         let at = |host, port| SocketAddr::from((Ipv4Addr::new(127, network, subnet, host), port));
-        let (listeners, backends) = match job {
+        let (listeners, backends) = match job.without_tls() {
             Job::Echo => (1, 0),
             Job::Churn { listeners } => (listeners, CHURN_BACKENDS),
             Job::Routes { .. } => (1, CHURN_BACKENDS),
@@ -141,6 +149,7 @@ impl Addresses {
             listeners: (0..listeners).map(|index| at(1, 23_000 + index)).collect(),
             backends: (0..backends).map(|index| at(10 + index, 22_997)).collect(),
             sources: (100..164).map(|host| at(host, 0)).collect(),
+            is_tls: matches!(job, Job::Tls(_)),
             metrics: at(1, 22_998),
             closed_port: at(1, 22_999),
         };

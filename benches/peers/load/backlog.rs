@@ -1,13 +1,14 @@
 //! A fixed number of lines, all sent before their backend listens.
 
 use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use mio::Poll;
 
 use super::backends::Backends;
-use super::{GRACE, Run, dial};
+use super::connection::Connection;
+use super::{GRACE, Run};
 use crate::Result;
 
 const LINE_LENGTH: usize = 100;
@@ -17,7 +18,7 @@ const DIGITS: usize = 6;
 pub struct Backlog {
     lines: Vec<u8>,
     /// It stays open, so that the server has no reason to hurry.
-    _sender: TcpStream,
+    _sender: Connection,
 }
 
 /// A backend that has received every line.
@@ -39,8 +40,8 @@ impl Backlog {
             lines.resize_with((number + 1) * LINE_LENGTH - 1, || random.lowercase() as u8);
             lines.push(b'\n');
         }
-        let mut sender = dial(server)?;
-        sender.set_write_timeout(Some(GRACE))?;
+        let mut sender = Connection::dial(server, false)?;
+        sender.socket.set_write_timeout(Some(GRACE))?;
         sender.write_all(&lines).map_err(|error| format!("not all lines were taken: {error}"))?;
         Ok(Self { lines, _sender: sender })
     }

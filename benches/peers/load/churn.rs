@@ -8,6 +8,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
 use super::backends::{self, Backends};
+use super::connection::Connection;
 use super::message::Exchange;
 use super::{Load, Run, Work, watch};
 use crate::Result;
@@ -17,6 +18,7 @@ pub struct Churn {
     poll: Poll,
     backends: Backends,
     listeners: Vec<SocketAddr>,
+    is_tls: bool,
     sources: Vec<SocketAddr>,
     message: Vec<u8>,
     clients: Vec<Client>,
@@ -24,7 +26,7 @@ pub struct Churn {
 }
 
 struct Client {
-    stream: Option<TcpStream>,
+    stream: Option<Connection>,
     exchange: Exchange,
     has_sent: bool,
 }
@@ -36,6 +38,7 @@ impl Churn {
             backends: Backends::bind(&addresses.backends, poll.registry())?,
             poll,
             listeners: addresses.listeners.clone(),
+            is_tls: addresses.is_tls,
             sources: addresses.sources.clone(),
             message,
             clients: Vec::new(),
@@ -63,7 +66,7 @@ impl Churn {
             Interest::READABLE | Interest::WRITABLE,
         )?;
         let client = &mut self.clients[index];
-        (client.stream, client.has_sent) = (Some(stream), false);
+        (client.stream, client.has_sent) = (Some(Connection::new(stream, self.is_tls)?), false);
         Ok(())
     }
 }
@@ -71,7 +74,7 @@ impl Churn {
 impl Client {
     /// Takes the next step, and says whether the connection is finished.
     fn advance(&mut self) -> Result<bool> {
-        let Some(stream) = &self.stream else { return Ok(false) };
+        let Some(stream) = &mut self.stream else { return Ok(false) };
         if !std::mem::replace(&mut self.has_sent, true) {
             self.exchange.send(stream)?;
         } else if self.exchange.receive(stream)? {

@@ -1,9 +1,9 @@
 //! Small messages that must come back exactly as they were sent.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::ops::Range;
 
+use super::connection::Connection;
 use super::if_ready;
 use crate::Result;
 
@@ -59,12 +59,12 @@ impl Exchange {
         Ok(self.missing == 0)
     }
 
-    pub fn send(&mut self, mut stream: &TcpStream) -> Result<()> {
+    pub fn send(&mut self, stream: &mut Connection) -> Result<()> {
         Ok(stream.write_all(self.next_message())?)
     }
 
     /// One read is enough: the buffer is larger than any correct reply.
-    pub fn receive(&mut self, mut stream: &TcpStream) -> Result<bool> {
+    pub fn receive(&mut self, stream: &mut Connection) -> Result<bool> {
         let mut buffer = [0; 256];
         match if_ready(stream.read(&mut buffer))? {
             None => Ok(false),

@@ -4,6 +4,7 @@
 mod backends;
 mod backlog;
 mod churn;
+mod connection;
 mod datagrams;
 mod dns;
 mod message;
@@ -15,7 +16,6 @@ mod round_trips;
 mod streams;
 
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 
@@ -62,6 +62,7 @@ pub fn prepare(job: Job, addresses: &Addresses) -> Result<Box<dyn Load>> {
         Job::Udp => Box::new(datagrams::Datagrams::new(addresses)?),
         Job::Redis { pipeline } => Box::new(redis::RedisBenchmark::new(addresses, pipeline)?),
         Job::Dns => Box::new(dns::Dnsperf::new(addresses)?),
+        Job::Tls(job) => return prepare(*job, addresses),
         Job::Spool => {
             return Err("`spool` is one outage, and not a load that can be kept up".into());
         }
@@ -78,6 +79,7 @@ pub fn clients(job: Job) -> usize {
         Job::Redis { .. } => 50,
         Job::Dns => 100,
         Job::Spool => 1,
+        Job::Tls(job) => clients(*job),
     }
 }
 
@@ -105,12 +107,6 @@ impl Run {
         }
         Ok(now < self.stop_at)
     }
-}
-
-fn dial(address: SocketAddr) -> Result<TcpStream> {
-    let stream = TcpStream::connect_timeout(&address, GRACE)?;
-    stream.set_nodelay(true)?;
-    Ok(stream)
 }
 
 /// Makes a socket non-blocking, and registers it until it is closed.

@@ -1,13 +1,14 @@
 //! Persistent TCP connections, each sending its next message when the last has come back.
 
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use mio::{Interest, Poll, Token};
 
 use super::backends::{self, Backends};
+use super::connection::Connection;
 use super::message::{self, Exchange};
-use super::{Load, Run, Work, dial, watch};
+use super::{Load, Run, Work, watch};
 use crate::Result;
 use crate::scenario::Addresses;
 
@@ -19,12 +20,13 @@ const MOST_LATENCIES: usize = 4 << 20;
 pub struct RoundTrips {
     poll: Poll,
     server: SocketAddr,
+    is_tls: bool,
     backends: Backends,
     clients: Vec<Client>,
 }
 
 struct Client {
-    stream: TcpStream,
+    stream: Connection,
     exchange: Exchange,
     sent_at: Instant,
 }
@@ -32,7 +34,7 @@ struct Client {
 impl Client {
     fn send(&mut self, now: Instant) -> Result<()> {
         self.sent_at = now;
-        self.exchange.send(&self.stream)
+        self.exchange.send(&mut self.stream)
     }
 }
 
@@ -40,7 +42,13 @@ impl RoundTrips {
     pub fn new(addresses: &Addresses) -> Result<Self> {
         let poll = Poll::new()?;
         let backends = Backends::bind(&addresses.backends, poll.registry())?;
-        Ok(Self { poll, server: addresses.listeners[0], backends, clients: Vec::new() })
+        Ok(Self {
+            poll,
+            server: addresses.listeners[0],
+            is_tls: addresses.is_tls,
+            backends,
+            clients: Vec::new(),
+        })
     }
 
     /// Drives the clients from `first` on. Each makes at least one round trip.
@@ -57,7 +65,7 @@ impl RoundTrips {
                     continue;
                 }
                 let client = &mut self.clients[event.token().0];
-                if !client.exchange.receive(&client.stream)? {
+                if !client.exchange.receive(&mut client.stream)? {
                     continue;
                 }
                 let now = Instant::now();
@@ -82,8 +90,8 @@ impl Load for RoundTrips {
         let total = self.clients.len() + count;
         for first in (self.clients.len()..total).step_by(CONNECT_BATCH) {
             for index in first..total.min(first + CONNECT_BATCH) {
-                let stream = dial(self.server)?;
-                watch(self.poll.registry(), &stream, Token(index), Interest::READABLE)?;
+                let stream = Connection::dial(self.server, self.is_tls)?;
+                watch(self.poll.registry(), &stream.socket, Token(index), Interest::READABLE)?;
                 let exchange = Exchange::new(message::plain(), index);
                 self.clients.push(Client { stream, exchange, sent_at: Instant::now() });
             }

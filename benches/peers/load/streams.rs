@@ -1,27 +1,29 @@
 //! Senders that write one way as fast as the server takes it, and backends that check it.
 
 use std::io::Write;
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use mio::{Interest, Poll, Token};
 
 use super::backends::{self, Backends};
+use super::connection::Connection;
 use super::patterns::Pattern;
-use super::{Load, Run, Work, dial, if_ready, watch};
+use super::{Load, Run, Work, if_ready, watch};
 use crate::Result;
 use crate::scenario::Addresses;
 
 pub struct Streams<P: Pattern> {
     poll: Poll,
     server: SocketAddr,
+    is_tls: bool,
     backends: Backends<P::Position>,
     senders: Vec<Sender>,
     pattern: P,
 }
 
 struct Sender {
-    stream: TcpStream,
+    stream: Connection,
     /// How much of the current cycle is written.
     offset: usize,
     writable: bool,
@@ -30,7 +32,7 @@ struct Sender {
 impl Sender {
     /// Once the time is up, a sender only finishes its cycle.
     fn can_write(&self, keep_going: bool) -> bool {
-        self.writable && (keep_going || self.offset > 0)
+        self.writable && (keep_going || self.offset > 0 || self.stream.has_output())
     }
 }
 
@@ -38,7 +40,14 @@ impl<P: Pattern> Streams<P> {
     pub fn new(addresses: &Addresses, pattern: P) -> Result<Self> {
         let poll = Poll::new()?;
         let backends = Backends::bind(&addresses.backends, poll.registry())?;
-        Ok(Self { poll, server: addresses.listeners[0], backends, senders: Vec::new(), pattern })
+        Ok(Self {
+            poll,
+            server: addresses.listeners[0],
+            is_tls: addresses.is_tls,
+            backends,
+            senders: Vec::new(),
+            pattern,
+        })
     }
 
     /// Gives each sender one write, and returns how many cycles that began.
@@ -46,6 +55,10 @@ impl<P: Pattern> Streams<P> {
         let cycle = self.pattern.cycle();
         let mut begun = 0;
         for sender in self.senders.iter_mut().filter(|sender| sender.can_write(keep_going)) {
+            if !keep_going && sender.offset == 0 {
+                sender.writable = if_ready(sender.stream.flush())?.is_some();
+                continue;
+            }
             match if_ready(sender.stream.write(&cycle[sender.offset..]))? {
                 Some(length) => {
                     begun += u64::from(sender.offset == 0);
@@ -61,8 +74,13 @@ impl<P: Pattern> Streams<P> {
 impl<P: Pattern> Load for Streams<P> {
     fn connect(&mut self, count: usize) -> Result<()> {
         for _ in 0..count {
-            let stream = dial(self.server)?;
-            watch(self.poll.registry(), &stream, Token(self.senders.len()), Interest::WRITABLE)?;
+            let stream = Connection::dial(self.server, self.is_tls)?;
+            watch(
+                self.poll.registry(),
+                &stream.socket,
+                Token(self.senders.len()),
+                Interest::WRITABLE,
+            )?;
             self.senders.push(Sender { stream, offset: 0, writable: true });
         }
         Ok(())

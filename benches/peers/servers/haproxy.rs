@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
-use super::{Kind, Server, first_line, locate};
+use super::{Kind, Server, Tuning, first_line, locate};
 use crate::Result;
 use crate::scenario::{Addresses, Job};
+use crate::tls::CERTIFICATE_FILE;
 
 pub fn find() -> Result<Server> {
     let path = locate("haproxy")?;
@@ -13,9 +14,11 @@ pub fn find() -> Result<Server> {
     Ok(Server { kind: Kind::Haproxy, name: "HAProxy".to_owned(), version, path })
 }
 
-pub fn config(job: Job, addresses: &Addresses) -> String {
+pub fn config(job: Job, tuning: Tuning, addresses: &Addresses) -> String {
     // Splicing costs small messages more system calls than it saves, so only bulk has it.
     let (tuning, options) = match job {
+        Job::Bulk if tuning == Tuning::Alternative => ("", ""),
+        Job::Bulk if addresses.is_tls => ("tune.bufsize 262144", ""),
         Job::Bulk => ("tune.pipesize 1048576", "option splice-request\n  option splice-response"),
         Job::Churn { .. } => ("", "option tcp-smart-connect"),
         _ => ("", ""),
@@ -40,8 +43,10 @@ backend backends
     for (index, address) in addresses.backends.iter().enumerate() {
         config += &format!("  server s{index} {address}\n");
     }
+    let tls = if addresses.is_tls { format!(" ssl crt {CERTIFICATE_FILE}") } else { String::new() };
     for (index, address) in addresses.listeners.iter().enumerate() {
-        config += &format!("frontend f{index}\n  bind {address}\n  default_backend backends\n");
+        config +=
+            &format!("frontend f{index}\n  bind {address}{tls}\n  default_backend backends\n");
     }
     config
 }

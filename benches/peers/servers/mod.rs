@@ -14,9 +14,9 @@ use std::process::Command;
 
 use clap::ValueEnum;
 
-use crate::Result;
 use crate::graphite::Rules;
 use crate::scenario::{Addresses, Choice, FrameJob, Job, Threads};
+use crate::{Result, tls};
 
 const CONFIG_FILE: &str = "config";
 
@@ -83,7 +83,8 @@ impl Server {
             (Kind::Carbon, Job::Frames(frames)) => {
                 matches!(frames.choice, Choice::CarbonRing | Choice::Rules(Rules::FIFTY_MISSES))
             }
-            (Kind::Rsyslog, Job::Spool)
+            (Kind::Haproxy, Job::Tls(_))
+            | (Kind::Rsyslog, Job::Spool)
             | (Kind::Twemproxy, Job::Redis { .. })
             | (Kind::Dnsdist, Job::Dns) => true,
             (Kind::Carbon | Kind::Rsyslog | Kind::Twemproxy | Kind::Dnsdist, _) => false,
@@ -110,10 +111,14 @@ impl Server {
         addresses: &Addresses,
         directory: &Path,
     ) -> Result<Command> {
+        let job = job.without_tls();
+        if addresses.is_tls {
+            std::fs::write(directory.join(tls::CERTIFICATE_FILE), tls::certificate())?;
+        }
         let (config, arguments): (_, &[_]) = match self.kind {
             Kind::Netty => return Ok(netty::command(&self.path, job, tuning, addresses)),
             Kind::Pipewright => (pipewright::config(job, threads, addresses), &["run", "-c"]),
-            Kind::Haproxy => (haproxy::config(job, addresses), &["-db", "-f"]),
+            Kind::Haproxy => (haproxy::config(job, tuning, addresses), &["-db", "-f"]),
             Kind::Carbon => (carbon::config(job, addresses), carbon::ARGUMENTS),
             Kind::Rsyslog => (rsyslog::config(tuning, addresses, directory), rsyslog::ARGUMENTS),
             Kind::Twemproxy => (twemproxy::config(addresses), &["-c"]),

@@ -7,6 +7,7 @@ use super::{CONFIG_FILE, Kind, Server, first_line};
 use crate::Result;
 use crate::framing::Framing;
 use crate::scenario::{Addresses, Choice, FrameJob, Job, Threads, route_name};
+use crate::tls::CERTIFICATE_FILE;
 
 pub fn find(binaries: &[PathBuf]) -> Result<Vec<Server>> {
     let build = |name: String, binary: &PathBuf, origin: String| {
@@ -47,7 +48,10 @@ pub fn config(job: Job, threads: Threads, addresses: &Addresses) -> String {
         config += "control = \"control.sock\"\n";
     }
     let scheme = if matches!(job, Job::Udp | Job::Dns) { "udp://" } else { "" };
-    let pipeline = pipeline(job, addresses, scheme);
+    let mut pipeline = pipeline(job, addresses, scheme);
+    if addresses.is_tls {
+        pipeline.insert_str(0, &format!("{{ type = 'tls', cert = '{CERTIFICATE_FILE}' }}, "));
+    }
     for (index, address) in addresses.listeners.iter().enumerate() {
         config += &format!(
             "\n[listener.l{index}]\nbind = \"{scheme}{address}\"\npipeline = [{pipeline}]\n"
