@@ -9,9 +9,10 @@ COPY . .
 # `multi on`, a name in /etc/hosts gives only its first address.
 RUN target=$(rustc --print host-tuple) \
  && RUSTFLAGS="-C target-feature=+crt-static" cargo build --release --locked --target "$target" \
- && mkdir -p /image/usr/bin /image/etc/pipewright /image/var/lib /state \
+ && mkdir -p /image/usr/bin /image/etc/pipewright /image/etc/ssl/certs /image/var/lib /state \
  && cp "target/$target/release/pipewright" /image/usr/bin/ \
  && cp config/docker.toml /image/etc/pipewright/pipewright.toml \
+ && cp /etc/ssl/certs/ca-certificates.crt /image/etc/ssl/certs/ \
  && echo 'hosts: files dns' >/image/etc/nsswitch.conf \
  && echo 'multi on' >/image/etc/host.conf \
  && chmod -R u=rwX,go=rX /image \
