@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use rcgen::{CertifiedKey, KeyPair};
+use rcgen::{CertificateParams, CertifiedKey, KeyPair, PKCS_ECDSA_P256_SHA256};
 use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, ring};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
@@ -13,9 +13,11 @@ use crate::Result;
 pub const CERTIFICATE_FILE: &str = "server.pem";
 const NAME: &str = "localhost";
 
-/// Its key is on P-256.
-static CERTIFICATE: LazyLock<CertifiedKey<KeyPair>> =
-    LazyLock::new(|| rcgen::generate_simple_self_signed([NAME.into()]).expect("a valid name"));
+static CERTIFICATE: LazyLock<CertifiedKey<KeyPair>> = LazyLock::new(|| {
+    let signing_key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256).expect("random bytes");
+    let cert = CertificateParams::new([NAME.into()]).and_then(|it| it.self_signed(&signing_key));
+    CertifiedKey { cert: cert.expect("a valid name"), signing_key }
+});
 
 /// It offers one version, cipher and key exchange, so that every server does the same work.
 static CLIENT: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {

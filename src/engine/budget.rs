@@ -123,7 +123,7 @@ pub(super) fn affordable_read(
 fn recheck(event_loop: &mut EventLoop) {
     let over = event_loop.is_over_budget();
     for id in std::mem::take(&mut event_loop.core.budget.paused) {
-        if over && event_loop.held_by_pair(id) > 0 {
+        if over && pair::held(&event_loop.channels, id) > 0 {
             event_loop.core.budget.paused.push(id);
         } else {
             event_loop.resume(id, Pause::MEMORY);

@@ -337,7 +337,7 @@ impl EventLoop {
 
     /// The memory that closing this channel, and with it its partner, would free.
     pub fn held_by_pair(&self, id: ChannelId) -> usize {
-        pair::held(&self.channels, id)
+        pair::held(&self.channels, id) + pair::held_by_tls(&self.channels, id)
     }
 
     /// Counts on the client's listener if there is a client, because operators look there.

@@ -141,7 +141,7 @@ fn check(event_loop: &mut EventLoop, pool: &Arc<Pool>, is_due: &dyn Fn(&Arc<Serv
 fn is_outdated(begun: &ServerList, member: usize, now: &ServerList) -> bool {
     let member = &begun.members[member];
     let same = now.position_of(member.server.identity()).map(|at| &now.members[at]);
-    begun.options.health != now.options.health
+    (&begun.options.health, &begun.options.tls) != (&now.options.health, &now.options.tls)
         || same.is_some_and(|it| it.check_address != member.check_address)
 }
 

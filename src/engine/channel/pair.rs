@@ -28,16 +28,19 @@ fn partner_of<'a>(channels: &'a Channels, channel: &Channel) -> Option<&'a Chann
     channels.get(channel.partner?)
 }
 
-/// The memory that a channel and its partner hold, including TLS's buffers and their outboxes' unused
-/// capacity.
+/// The memory that a channel and its partner hold, including their outboxes' unused capacity.
 pub(in crate::engine) fn held(channels: &Channels, id: ChannelId) -> usize {
     let Some(channel) = channels.get(id) else { return 0 };
     let held = |channel: &Channel| {
-        channel.held()
-            + channel.outbox.as_ref().map_or(0, |outbox| outbox.unused_capacity)
-            + channel.tls().map_or(0, |tls| tls.memory())
+        channel.held() + channel.outbox.as_ref().map_or(0, |outbox| outbox.unused_capacity)
     };
     held(channel) + partner_of(channels, channel).map_or(0, held)
+}
+
+/// What TLS holds for both. It does not pause them at the limit, since only more input frees it.
+pub(in crate::engine) fn held_by_tls(channels: &Channels, id: ChannelId) -> usize {
+    let pair = channels.get(id).into_iter().flat_map(|it| [Some(it), partner_of(channels, it)]);
+    pair.filter_map(|channel| Some(channel?.tls()?.memory())).sum()
 }
 
 /// Counts for a server's client if it has one, and otherwise for the channel itself.

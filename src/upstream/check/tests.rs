@@ -186,6 +186,25 @@ fn mysql_answers_every_step_and_quits() {
     );
 }
 
+#[test]
+fn mysql_sends_its_user_and_password_only_under_tls() {
+    let keys = "protocol = 'mysql'\nuser = 'probe'\npassword = 'x'\ntls = true";
+    let mut login = exchange(keys);
+    login.receive(&mysql(&[GREETING]));
+    assert_eq!(login.advance().unwrap(), Progress::StartTls);
+    assert_eq!((login.out.len(), &login.out.split()[..6]), (36, &b"\x20\0\0\x01\x01\x8a"[..]));
+    let switch = (3, &b"\xfecaching_sha2_password\0salt"[..]);
+    assert_eq!(feed(&mut login, &mysql(&[switch, (5, b"\x01\x04"), (7, b"\0")]), 1), "+logged in");
+    let proof =
+        hex::decode("8adf8bb8b53cd9034161067105bbfe3ced029907b1218f8259d0a3979c11aa7e").unwrap();
+    assert!(login.out.ends_with(&mysql(&[(4, &proof), (6, b"x\0"), (0, b"\x01")])));
+
+    let mut plain_only = GREETING.1.to_vec();
+    plain_only[21] &= !0x08;
+    let sent = assert_outcome(keys, mysql(&[(0, &plain_only)]), "-the server does not offer TLS");
+    assert!(sent.ends_with(b"probe\0\0mysql_native_password\0"));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 3000, ..Default::default() })]
 

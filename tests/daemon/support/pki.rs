@@ -34,6 +34,10 @@ fn crypto() -> Arc<CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }
 
+fn new_key() -> KeyPair {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap()
+}
+
 fn parameters(subject: &str, names: &[&str], end: SystemTime) -> CertificateParams {
     let mut parameters =
         CertificateParams::new(Vec::from_iter(names.iter().map(|&it| it.into()))).unwrap();
@@ -58,7 +62,7 @@ impl Pki {
     fn empty(subject: &str) -> Self {
         let mut parameters = parameters(subject, &[], SystemTime::now() + 365 * DAY);
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let ca = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
+        let ca = CertifiedIssuer::self_signed(parameters, new_key()).unwrap();
         let pki = Self { dir: TempDir::new().unwrap(), ca };
         pki.write("ca.pem", pki.ca.pem());
         pki
@@ -70,17 +74,15 @@ impl Pki {
 
     /// Its subject is `CN=identity`.
     pub fn issue_until(&self, identity: &str, names: &[&str], end: SystemTime) {
-        let key = KeyPair::generate().unwrap();
+        let key = new_key();
         let certificate = parameters(identity, names, end).signed_by(&key, &self.ca).unwrap();
         self.write(&format!("{identity}.pem"), certificate.pem() + &key.serialize_pem());
     }
 
     /// Like those of `openssl req -x509`, it is marked as a CA's.
     pub fn self_sign(&self, identity: &str) {
-        let (key, mut parameters) = (
-            KeyPair::generate().unwrap(),
-            parameters(identity, LOCAL, SystemTime::now() + 90 * DAY),
-        );
+        let (key, mut parameters) =
+            (new_key(), parameters(identity, LOCAL, SystemTime::now() + 90 * DAY));
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         self.write(
             &format!("{identity}.pem"),

@@ -196,6 +196,21 @@ fn unfinished_records_count_toward_the_buffer_limit() {
 }
 
 #[test]
+fn long_records_still_pass_while_a_queue_takes_up_the_buffer_limit() {
+    let (pki, dead) = (Pki::new(), Port::reserve());
+    let echo = format!("[listener.echo]\nbind = '127.0.0.1:0'\npipeline = [{TLS}, 'echo']");
+    let config = pki.fill(&per_frame(&format!("servers = '{}'\n{echo}", dead.address())));
+    let daemon = Daemon::start(&config);
+    daemon.connect("in").put(random_lines(4, 2 * MIB));
+    wait_until("the frames to be queued", || {
+        daemon.listener("in").connections_closed.values().any(|&it| it > 0)
+    });
+    daemon.reload(&config.replace("[runtime]", "[runtime]\nbuffer_limit = '1MiB'")).unwrap();
+    Tls::client(daemon.connect("echo"), pki.client(None, &TLS13), "localhost")
+        .round_trip([7; 40 * KIB]);
+}
+
+#[test]
 fn a_throttle_paces_plaintext_in_pieces_smaller_than_a_record() {
     let pki = Pki::new();
     let daemon = start(
