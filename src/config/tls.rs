@@ -8,7 +8,7 @@ use super::plan::{ListenerPlan, UpstreamPlan};
 use super::table::{self, Table};
 use crate::document::{Node, Report, Span};
 use crate::tls::{Certificate, ClientSetting, LoadError, Loaded, Loader, Place};
-use crate::upstream::{CheckProtocol, UpstreamOptions};
+use crate::upstream::{CheckProtocol, HealthOptions, UpstreamOptions};
 use crate::values::Address;
 
 /// Returns every certificate in the files, once. Paths are relative to `folder`.
@@ -23,7 +23,10 @@ pub(super) fn load(
     for Table { plan: UpstreamPlan { options, .. }, node } in upstreams {
         check_servers(options, *node, all.report);
         all.client(&mut options.tls, node.get("tls"));
-        if let Some(own) = options.health.as_mut().and_then(|health| health.tls.as_mut()) {
+        if let Some(HealthOptions { tls: Some(own), protocol, .. }) = &mut options.health {
+            // MySQL blocks a host that breaks off too many handshakes.
+            let is_mysql = *protocol == Some(CheckProtocol::Mysql);
+            own.options.iter_mut().for_each(|tls| tls.defers_distrust = is_mysql);
             all.client(own, node.get("health").and_then(|health| health.get("tls")));
         }
     }

@@ -88,6 +88,9 @@ pub struct ClientOptions {
     pub alpn: List<Protocol>,
     /// Accepts any certificate, so that anyone on the path can read and change the traffic.
     pub insecure: bool,
+    /// The handshake finishes whatever the certificate, and `Details::distrust` gives the verdict.
+    #[serde(skip)]
+    pub defers_distrust: bool,
 }
 
 /// An upstream's `tls`, or a health check's: a table, `true` for the defaults, or `false`.

@@ -53,6 +53,8 @@ pub struct Details {
     pub alpn: Option<Box<str>>,
     /// That of a client's certificate.
     pub subject: Option<Box<str>>,
+    /// With `defers_distrust`: why the server must not be told anything.
+    pub distrust: Option<Box<str>>,
 }
 
 /// The cause of a handshake's error, if the peer's first byte can start no record.

@@ -38,7 +38,9 @@ pub fn load(
     files: &mut Files,
 ) -> Result<Client, LoadError> {
     let own = options.cert.as_ref().map(|cert| files.pair(cert, options.key.as_deref(), None));
-    let verifier = ServerVerifier { trust, algorithms: crypto.signature_verification_algorithms };
+    let (defers_distrust, algorithms) =
+        (options.defers_distrust, crypto.signature_verification_algorithms);
+    let verifier = ServerVerifier { trust, defers_distrust, algorithms };
     let mut config = ClientConfig::builder_with_provider(crypto.clone())
         .with_safe_default_protocol_versions()
         .map_err(LoadError::at("ca"))?
@@ -47,7 +49,9 @@ pub fn load(
         .with_client_cert_resolver(Arc::new(OwnCertificate(own.transpose()?.map(Arc::new))));
     config.alpn_protocols = options.alpn.iter().map(|name| name.0.clone().into()).collect();
     let sessions: Arc<dyn ClientSessionStore> = Arc::new(ClientSessionMemoryCache::new(SESSIONS));
-    config.resumption = Resumption::store(sessions.clone());
+    // A resumed session is not verified again, so a distrusted one would pass.
+    config.resumption =
+        if defers_distrust { Resumption::disabled() } else { Resumption::store(sessions.clone()) };
     let verified_sessions = (!options.insecure).then_some(sessions);
     Ok(Client { config: config.into(), name: options.server_name.clone(), verified_sessions })
 }

@@ -21,10 +21,11 @@ use crate::values::printable;
 const RECORD_OVERHEAD: usize = 64;
 
 thread_local! {
-    // This interface tells these two only to the config's resolvers, which all connections share.
+    // This interface tells these only to the config's resolvers and verifiers, which all connections share.
     // rustls calls them from inside `process`.
     pub static REQUESTED_NAME: Cell<Option<Box<str>>> = const { Cell::new(None) };
     pub static IS_CERTIFICATE_REQUESTED: Cell<bool> = const { Cell::new(false) };
+    pub static DISTRUST: Cell<Option<Error>> = const { Cell::new(None) };
 }
 
 /// What differs between a client and a server.
@@ -56,7 +57,13 @@ impl<S: Side + 'static> Connection<S> {
     pub fn start(side: Result<S, Error>) -> io::Result<Box<dyn Session>> {
         Ok(Box::new(Self {
             side: side.map_err(explain)?,
-            details: Details { version: Version::V1_2, sni: None, alpn: None, subject: None },
+            details: Details {
+                version: Version::V1_2,
+                sni: None,
+                alpn: None,
+                subject: None,
+                distrust: None,
+            },
             has_input: false,
             is_established: false,
             has_peer_closed: false,
@@ -134,6 +141,11 @@ impl<S: Side> Connection<S> {
             return outcome;
         }
         self.details.sni = REQUESTED_NAME.take().or(self.details.sni.take());
+        self.details.distrust = self
+            .details
+            .distrust
+            .take()
+            .or(DISTRUST.take().map(|it| explain(it).to_string().into()));
         self.awaits_verdict |= IS_CERTIFICATE_REQUESTED.take();
         // The fault may be in a later record, and then the plaintext before it is sound.
         self.follow_handshake(out, start).and(outcome)

@@ -12,6 +12,7 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::server::{ParsedCertificate, VerifierBuilderError, WebPkiClientVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, RootCertStore, SignatureScheme};
 
+use super::connection::DISTRUST;
 use super::x509::Fields;
 
 /// The names of more would make each handshake large, and some clients refuse that.
@@ -55,7 +56,23 @@ impl Trust {
 pub struct ServerVerifier {
     /// `None` accepts any server.
     pub trust: Option<Arc<Trust>>,
+    pub defers_distrust: bool,
     pub algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerVerifier {
+    /// Returns `pass`, unless `verify` fails and that is to end the handshake.
+    fn judge<T>(
+        &self,
+        pass: T,
+        verify: impl FnOnce(&Trust) -> Result<(), Error>,
+    ) -> Result<T, Error> {
+        match self.trust.as_deref().map_or(Ok(()), verify) {
+            Err(error) if self.defers_distrust => DISTRUST.set(DISTRUST.take().or(Some(error))),
+            outcome => outcome?,
+        }
+        Ok(pass)
+    }
 }
 
 impl ServerCertVerifier for ServerVerifier {
@@ -67,7 +84,7 @@ impl ServerCertVerifier for ServerVerifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        if let Some(trust) = &self.trust {
+        self.judge(ServerCertVerified::assertion(), |trust| {
             let (parsed, all) = (ParsedCertificate::try_from(own)?, self.algorithms.all);
             match trust.lists(own) {
                 true => Fields::of(own)?.check_validity(now)?,
@@ -79,9 +96,8 @@ impl ServerCertVerifier for ServerVerifier {
                     all,
                 )?,
             }
-            verify_server_name(&parsed, name)?;
-        }
-        Ok(ServerCertVerified::assertion())
+            verify_server_name(&parsed, name)
+        })
     }
 
     fn verify_tls12_signature(
@@ -90,10 +106,9 @@ impl ServerCertVerifier for ServerVerifier {
         own: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        match self.trust {
-            Some(_) => verify_tls12_signature(message, own, signature, &self.algorithms),
-            None => Ok(HandshakeSignatureValid::assertion()),
-        }
+        let verify =
+            |_: &Trust| verify_tls12_signature(message, own, signature, &self.algorithms).map(drop);
+        self.judge(HandshakeSignatureValid::assertion(), verify)
     }
 
     fn verify_tls13_signature(
@@ -102,10 +117,9 @@ impl ServerCertVerifier for ServerVerifier {
         own: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        match self.trust {
-            Some(_) => verify_tls13_signature(message, own, signature, &self.algorithms),
-            None => Ok(HandshakeSignatureValid::assertion()),
-        }
+        let verify =
+            |_: &Trust| verify_tls13_signature(message, own, signature, &self.algorithms).map(drop);
+        self.judge(HandshakeSignatureValid::assertion(), verify)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -28,6 +28,9 @@ pub trait Dialogue: Send {
     /// Called once connected, and after each read. It may remove from `reply` what it has
     /// understood. What it adds to `out` is sent even if the check fails.
     fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress>;
+
+    /// Ends it after a TLS handshake with a server that is not trusted, and so must learn nothing.
+    fn give_up(&mut self, _out: &mut BytesMut) {}
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -44,6 +44,10 @@ impl Exchange {
         self.room -= taken.len();
     }
 
+    pub fn give_up(&mut self) {
+        self.dialogue.give_up(&mut self.out);
+    }
+
     /// Call it once connected, after each read, again when it says [`Progress::Slow`], and after the
     /// handshake that it has asked for.
     pub fn advance(&mut self) -> io::Result<Progress> {

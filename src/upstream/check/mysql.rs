@@ -117,6 +117,12 @@ impl Mysql {
 }
 
 impl Dialogue for Mysql {
+    fn give_up(&mut self, out: &mut BytesMut) {
+        if let Some((sequence, _)) = self.after_handshake.take() {
+            put_packet(out, sequence, &response(CAPABILITIES | CLIENT_SSL, "", &[]));
+        }
+    }
+
     fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
         if let Some((sequence, response)) = self.after_handshake.take() {
             put_packet(out, sequence, &response);

@@ -161,6 +161,15 @@ impl Prober {
         self.exchange = Some(exchange);
     }
 
+    fn resume_under_tls(&mut self, ctx: &mut Context<'_>) {
+        let distrust = ctx.channel().tls().and_then(|tls| tls.details()?.distrust.as_ref());
+        let Some(error) = distrust.map(handshake::failure) else { return self.advance(ctx) };
+        if let Some(mut exchange) = self.exchange.take() {
+            exchange.give_up();
+            self.follow(ctx, exchange, Err(error));
+        }
+    }
+
     fn compute(&self, ctx: &mut Context<'_>, mut exchange: Exchange) {
         let (event_loop, channel) = (ctx.event_loop.handle().clone(), ctx.id());
         let step = move || {
@@ -193,7 +202,7 @@ impl Inbound for Prober {
                 Handshake::AwaitsVerdict => {
                     ctx.event_loop.skip_tls_verdict(ctx.id(), Duration::ZERO)
                 }
-                Handshake::Finished => self.advance(ctx),
+                Handshake::Finished => self.resume_under_tls(ctx),
                 Handshake::Failed(error) => {
                     self.check.finish(ctx.event_loop, Err(handshake::failure(error)))
                 }

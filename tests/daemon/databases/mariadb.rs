@@ -61,6 +61,11 @@ fn a_hundred_checks_do_not_get_the_host_blocked_as_bare_connects_do() {
             ("user = 'private', password = 'hunter2'", "Access denied"),
             #[cfg(feature = "tls")]
             ("user = 'private', password = 'hunter2', tls.ca = '@/ca.pem'", "logged in"),
+            #[cfg(feature = "tls")]
+            (
+                "user = 'probe', tls.ca = '@/misnamed.pem'",
+                "TLS handshake failed: its certificate is not from",
+            ),
         ] {
             let mut wanted = connections() + 100;
             let daemon = start(&format!("protocol = 'mysql', {login}"));
