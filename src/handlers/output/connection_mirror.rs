@@ -9,6 +9,7 @@ use nix::sys::resource::{Resource, getrlimit};
 
 use super::upstream_ref::UpstreamRef;
 use crate::engine::{Context, Event, EventLoop, Inbound, Initializer, Message};
+use crate::stats::CloseReason;
 use crate::upstream::send::{ACK_INTERVAL, ConnectionCopy, CopyConnection, discard_replies};
 use crate::upstream::{self, Connection};
 
@@ -126,7 +127,8 @@ impl Inbound for ClientSide {
         match event {
             Event::Active => self.connect(ctx),
             Event::InputClosed | Event::Inactive(_) => {
-                self.shared.copy.borrow_mut().client_ended(ctx.event_loop);
+                let is_cut = ctx.channel().close_reason() == Some(CloseReason::NoCloseNotify);
+                self.shared.copy.borrow_mut().client_ended(ctx.event_loop, is_cut);
                 if matches!(event, Event::Inactive(_)) && !self.shared.is_orphan.replace(true) {
                     ORPHANS.fetch_add(1, Relaxed);
                 }

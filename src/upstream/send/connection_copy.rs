@@ -27,6 +27,8 @@ pub struct ConnectionCopy {
     link: Option<(Link, FrameEncoder)>,
     has_ended: bool,
     has_client_ended: bool,
+    /// Whether the client's TLS stream ended without `close_notify`.
+    is_cut: bool,
 }
 
 impl ConnectionCopy {
@@ -38,6 +40,7 @@ impl ConnectionCopy {
             link: None,
             has_ended: false,
             has_client_ended: false,
+            is_cut: false,
         }
     }
 
@@ -84,7 +87,7 @@ impl ConnectionCopy {
         }
         self.early.publish(io);
         if self.has_client_ended {
-            io.close(channel, CloseReason::ClientClosed);
+            self.client_ended(io, self.is_cut);
         }
     }
 
@@ -127,10 +130,12 @@ impl ConnectionCopy {
     }
 
     /// The connection closes once it has written what it holds.
-    pub fn client_ended(&mut self, io: &mut impl Io) {
-        self.has_client_ended = true;
-        if let Some(channel) = self.channel().filter(|_| !self.has_ended) {
-            io.close(channel, CloseReason::ClientClosed);
+    pub fn client_ended(&mut self, io: &mut impl Io, is_cut: bool) {
+        (self.has_client_ended, self.is_cut) = (true, self.is_cut || is_cut);
+        match self.channel().filter(|_| !self.has_ended) {
+            Some(channel) if is_cut => io.close_as_cut(channel, CloseReason::NoCloseNotify),
+            Some(channel) => io.close(channel, CloseReason::ClientClosed),
+            None => {}
         }
     }
 

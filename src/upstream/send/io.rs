@@ -107,6 +107,8 @@ pub trait Io {
     fn write_datagrams(&mut self, channel: ChannelId, datagrams: Frames<'_>);
     /// Closes in order, after what is queued has been written.
     fn close(&mut self, channel: ChannelId, reason: CloseReason);
+    /// Like [`Self::close`], but it ends with a reset.
+    fn close_as_cut(&mut self, channel: ChannelId, reason: CloseReason);
     /// Resets the connection, so that nothing more of it reaches the server.
     fn abort(&mut self, channel: ChannelId, reason: CloseReason);
 

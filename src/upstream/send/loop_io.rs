@@ -149,6 +149,10 @@ impl Io for EventLoop {
         EventLoop::close(self, channel, reason, CloseMode::Graceful);
     }
 
+    fn close_as_cut(&mut self, channel: ChannelId, reason: CloseReason) {
+        EventLoop::close(self, channel, reason, CloseMode::Reset);
+    }
+
     fn abort(&mut self, channel: ChannelId, reason: CloseReason) {
         EventLoop::close(self, channel, reason, CloseMode::Abort);
     }

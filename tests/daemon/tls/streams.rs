@@ -82,6 +82,20 @@ fn a_client_that_ends_without_close_notify_is_passed_on_as_a_reset() {
 }
 
 #[test]
+fn a_mirror_is_not_told_that_a_cut_stream_is_complete() {
+    let (pki, mirror) = (Pki::new(), Server::tcp());
+    let daemon = start(
+        &pki,
+        &listener(
+            &format!("{TLS}, {{ type = 'mirror', to = '{}' }}, 'discard'", mirror.address()),
+            "",
+        ),
+    );
+    client(&pki, &daemon).put("cut");
+    assert_eq!(mirror.accept().drain(), (b"cut".into(), Some(ConnectionReset)));
+}
+
+#[test]
 fn a_server_that_ends_without_close_notify_is_passed_on_as_a_reset() {
     let (pki, server) = (Pki::new(), Server::tcp());
     let daemon = start(&pki, &pool(&format!("servers = '{}'\n{VERIFIED}", server.address())));

@@ -37,7 +37,7 @@ impl Mirror {
 fn what_came_while_connecting_is_written_before_the_close() {
     let mut mirror = Mirror::new("");
     mirror.send(&["a", "b"]);
-    mirror.copy.client_ended(&mut mirror.io);
+    mirror.copy.client_ended(&mut mirror.io, false);
     mirror.connect(100);
     mirror.copy.closed(&mut mirror.io, Progress { written: 4, unacknowledged: 0 });
     let socket = &mirror.io.sockets[0];

@@ -217,6 +217,10 @@ impl Io for FakeIo {
         }
     }
 
+    fn close_as_cut(&mut self, channel: ChannelId, reason: CloseReason) {
+        self.close(channel, reason);
+    }
+
     fn abort(&mut self, channel: ChannelId, _: CloseReason) {
         self.sockets[channel.number()].state = SocketState::Reset;
     }
