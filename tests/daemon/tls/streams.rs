@@ -247,6 +247,10 @@ fn a_silent_client_is_given_up_at_the_ack_timeout() {
     client.put("x");
     let accepted = server.accept();
     accepted.expect("x");
+    // With unacknowledged bytes of its own, the client would go on sending, and so not be silent.
+    accepted.put("y");
+    client.expect("y");
+    client.socket.set_tcp_quickack(true).unwrap();
     set_dark(&client.socket, true);
     accepted.put("never acknowledged");
     daemon.wait_for_closed("in", "ack_timeout", 1);
