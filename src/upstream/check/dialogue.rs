@@ -29,8 +29,11 @@ pub trait Dialogue: Send {
     /// understood. What it adds to `out` is sent even if the check fails.
     fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress>;
 
-    /// Ends it after a TLS handshake with a server that is not trusted, and so must learn nothing.
-    fn give_up(&mut self, _out: &mut BytesMut) {}
+    /// The server is not trusted, and must learn nothing. The check fails with `error`: now, or after
+    /// the steps that the server needs to see.
+    fn distrust(&mut self, error: io::Error) -> io::Result<()> {
+        Err(error)
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -44,8 +44,9 @@ impl Exchange {
         self.room -= taken.len();
     }
 
-    pub fn give_up(&mut self) {
-        self.dialogue.give_up(&mut self.out);
+    /// See [`Dialogue::distrust`].
+    pub fn distrust(&mut self, error: io::Error) -> io::Result<()> {
+        self.dialogue.distrust(error)
     }
 
     /// Call it once connected, after each read, again when it says [`Progress::Slow`], and after the

@@ -29,8 +29,10 @@ pub struct Mysql {
     password: Option<Secret>,
     has_tls: bool,
     has_greeted: bool,
-    /// The packet that follows the TLS handshake, with its sequence number.
+    /// The sequence number and the salt of the response that follows the TLS handshake.
     after_handshake: Option<(u8, Vec<u8>)>,
+    /// Set if the check has failed, and logs in as nobody only to finish the handshake.
+    failure: Option<io::Error>,
     /// A plugin that the server has asked for, and that cannot carry the password.
     foreign_plugin: Option<Vec<u8>>,
 }
@@ -45,6 +47,7 @@ impl Mysql {
             has_tls,
             has_greeted: false,
             after_handshake: None,
+            failure: None,
             foreign_plugin: None,
         }
     }
@@ -63,20 +66,29 @@ impl Mysql {
         out: &mut BytesMut,
     ) -> io::Result<Progress> {
         let (salt, capabilities) = read_greeting(greeting).ok_or_else(|| not_in("MySQL's"))?;
-        let (proof, sequence) = (self.native_proof(&salt), sequence.wrapping_add(1));
         self.has_greeted = true;
-        if !self.has_tls {
-            put_packet(out, sequence, &response(CAPABILITIES, &self.user, &proof));
-            Ok(Progress::Waiting)
-        } else if capabilities & CLIENT_SSL == 0 {
-            put_packet(out, sequence, &response(CAPABILITIES, &self.user, &[]));
-            Err(no_tls())
-        } else {
-            let response = response(CAPABILITIES | CLIENT_SSL, &self.user, &proof);
-            put_packet(out, sequence, &response[..TLS_REQUEST_LENGTH]);
-            self.after_handshake = Some((sequence.wrapping_add(1), response));
-            Ok(Progress::StartTls)
+        if self.has_tls && capabilities & CLIENT_SSL == 0 {
+            self.has_tls = false;
+            self.distrust(no_tls())?;
         }
+        let (sequence, response) = (sequence.wrapping_add(1), self.response(&salt));
+        if !self.has_tls {
+            put_packet(out, sequence, &response);
+            return Ok(Progress::Waiting);
+        }
+        put_packet(out, sequence, &response[..TLS_REQUEST_LENGTH]);
+        self.after_handshake = Some((sequence.wrapping_add(1), salt));
+        Ok(Progress::StartTls)
+    }
+
+    fn response(&self, salt: &[u8]) -> Vec<u8> {
+        let (mut start, proof) = (Vec::new(), self.native_proof(salt));
+        start.put_u32_le(if self.has_tls { CAPABILITIES | CLIENT_SSL } else { CAPABILITIES });
+        start.put_u32_le(LONGEST_PACKET as u32);
+        start.put_u8(UTF8MB4);
+        start.put_bytes(0, 23);
+        [&start, self.user.as_bytes(), &[0, proof.len() as u8], &proof, NATIVE_PASSWORD, &[0]]
+            .concat()
     }
 
     /// The password itself, which `caching_sha2_password` needs once, goes only under TLS.
@@ -114,18 +126,10 @@ impl Mysql {
             _ => not_in("MySQL's"),
         }
     }
-}
 
-impl Dialogue for Mysql {
-    fn give_up(&mut self, out: &mut BytesMut) {
-        if let Some((sequence, _)) = self.after_handshake.take() {
-            put_packet(out, sequence, &response(CAPABILITIES | CLIENT_SSL, "", &[]));
-        }
-    }
-
-    fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
-        if let Some((sequence, response)) = self.after_handshake.take() {
-            put_packet(out, sequence, &response);
+    fn log_in(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
+        if let Some((sequence, salt)) = self.after_handshake.take() {
+            put_packet(out, sequence, &self.response(&salt));
         }
         while let Some((sequence, packet)) = take_packet(reply)? {
             let answer = match (self.has_greeted, &packet[..]) {
@@ -154,6 +158,20 @@ impl Dialogue for Mysql {
     }
 }
 
+impl Dialogue for Mysql {
+    fn advance(&mut self, reply: &mut BytesMut, out: &mut BytesMut) -> io::Result<Progress> {
+        match self.log_in(reply, out) {
+            ongoing @ Ok(Progress::Waiting | Progress::StartTls) => ongoing,
+            outcome => self.failure.take().map_or(outcome, Err),
+        }
+    }
+
+    fn distrust(&mut self, error: io::Error) -> io::Result<()> {
+        (self.user, self.password, self.failure) = (String::new(), None, Some(error));
+        Ok(())
+    }
+}
+
 fn split_at_nul(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     memchr::memchr(0, bytes).map(|at| (&bytes[..at], &bytes[at + 1..]))
 }
@@ -164,15 +182,6 @@ fn read_greeting(greeting: &[u8]) -> Option<(Vec<u8>, u32)> {
     let (_, fields) = split_at_nul(greeting)?;
     let salt = [fields.get(4..12)?, fields.get(31..43)?].concat();
     Some((salt, fields.get(13..15)?.get_u16_le().into()))
-}
-
-fn response(capabilities: u32, user: &str, proof: &[u8]) -> Vec<u8> {
-    let mut start = Vec::new();
-    start.put_u32_le(capabilities);
-    start.put_u32_le(LONGEST_PACKET as u32);
-    start.put_u8(UTF8MB4);
-    start.put_bytes(0, 23);
-    [&start, user.as_bytes(), &[0, proof.len() as u8], proof, NATIVE_PASSWORD, &[0]].concat()
 }
 
 fn xor(bytes: &[u8], mask: &[u8]) -> Vec<u8> {

@@ -163,11 +163,12 @@ impl Prober {
 
     fn resume_under_tls(&mut self, ctx: &mut Context<'_>) {
         let distrust = ctx.channel().tls().and_then(|tls| tls.details()?.distrust.as_ref());
-        let Some(error) = distrust.map(handshake::failure) else { return self.advance(ctx) };
-        if let Some(mut exchange) = self.exchange.take() {
-            exchange.give_up();
-            self.follow(ctx, exchange, Err(error));
+        if let Some((exchange, cause)) = self.exchange.as_mut().zip(distrust)
+            && let Err(error) = exchange.distrust(handshake::failure(cause))
+        {
+            return self.check.finish(ctx.event_loop, Err(error));
         }
+        self.advance(ctx);
     }
 
     fn compute(&self, ctx: &mut Context<'_>, mut exchange: Exchange) {

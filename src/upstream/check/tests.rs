@@ -201,8 +201,18 @@ fn mysql_sends_its_user_and_password_only_under_tls() {
 
     let mut plain_only = GREETING.1.to_vec();
     plain_only[21] &= !0x08;
-    let sent = assert_outcome(keys, mysql(&[(0, &plain_only)]), "-the server does not offer TLS");
-    assert!(sent.ends_with(b"probe\0\0mysql_native_password\0"));
+    // A server that is not trusted still gets every answer, but from nobody.
+    let nobody = [&[0; 25][..], b"mysql_native_password\0"].concat();
+    let replies = mysql(&[(0, &plain_only), (2, switch.1), (4, b"\0")]);
+    let sent = assert_outcome(keys, replies, "-the server does not offer TLS");
+    assert!(sent.ends_with(&[nobody.clone(), mysql(&[(3, b"\0"), (0, b"\x01")])].concat()));
+
+    let mut login = exchange(keys);
+    login.receive(&mysql(&[GREETING]));
+    assert_eq!(login.advance().unwrap(), Progress::StartTls);
+    login.distrust(std::io::Error::other("bad certificate")).unwrap();
+    assert_eq!(feed(&mut login, &mysql(&[switch, (5, b"\xff\x15\x04no")]), 1), "-bad certificate");
+    assert!(login.out.ends_with(&[nobody, mysql(&[(4, b"\0")])].concat()));
 }
 
 proptest! {
