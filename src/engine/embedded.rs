@@ -114,7 +114,7 @@ impl EmbeddedChannel {
 
     /// Makes the peer stop reading, or read again.
     pub fn set_stalled(&mut self, stalled: bool) {
-        self.memory.borrow_mut().stalled = stalled;
+        self.memory.borrow_mut().room = stalled.then_some(0);
         self.wake();
     }
 

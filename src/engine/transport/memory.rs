@@ -13,9 +13,7 @@ pub(in crate::engine) struct Memory {
     pub input: VecDeque<u8>,
     pub input_ended: bool,
     pub writes: Vec<Vec<u8>>,
-    /// The peer does not read.
-    pub stalled: bool,
-    /// How much more it takes, if that is limited.
+    /// How much more the peer takes, if that is limited.
     pub room: Option<usize>,
 }
 
@@ -29,7 +27,7 @@ impl Memory {
     }
 
     pub fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        if self.stalled || self.room == Some(0) {
+        if self.room == Some(0) {
             return Err(io::ErrorKind::WouldBlock.into());
         }
         let bytes = parts.iter().flat_map(|part| part.iter().copied());

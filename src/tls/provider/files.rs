@@ -53,7 +53,8 @@ impl<'a> Files<'a> {
         position: Option<usize>,
     ) -> Result<CertifiedKey, LoadError> {
         let cert_file = self.read(cert, ("cert", position))?;
-        let (chain, described): (Vec<_>, Vec<_>) = cert_file.certificates()?.into_iter().unzip();
+        let (mut chain, described): (Vec<_>, Vec<_>) =
+            cert_file.certificates()?.into_iter().unzip();
         let key_file = key.map(|key| self.read(key, ("key", position))).transpose()?;
         let key_file = key_file.as_ref().unwrap_or(&cert_file);
         let key = self.crypto.key_provider.load_private_key(key_file.key()?).map_err(|_| {
@@ -70,7 +71,6 @@ impl<'a> Files<'a> {
                 .error(&format!("has a key that does not match the certificate in `{cert}`")));
         };
         // Bundles are often joined in the wrong order, and a peer takes the first for the sender's own.
-        let mut chain = chain;
         chain[..=own].rotate_right(1);
         self.essential.extend(described.iter().map(|it| (cert_file.place, it.clone())));
         self.certificates.extend(described);
