@@ -96,6 +96,18 @@ fn files_load_as_people_save_them() {
 }
 
 #[test]
+fn an_upstreams_key_may_have_a_file_of_its_own() {
+    let pki = Pki::new();
+    let (cert, key) = split(&pki, "client");
+    pki.write("own.pem", cert);
+    pki.write("own.key", key);
+    let strict = Recorder::new(pki.server("good", true, &TLS13), true);
+    let tls = "tls = { ca = '@/ca.pem', cert = '@/own.pem', key = '@/own.key' }";
+    let daemon = start(&pki, &pool(&format!("{}{tls}\nconnect_timeout = '1m'", strict.servers())));
+    daemon.connect("in").round_trip("accepted");
+}
+
+#[test]
 fn tls_where_it_cannot_work_is_an_error() {
     let pki = Pki::new();
     let upstream = |servers: &str, keys: &str| pool(&format!("servers = '{servers}'\n§{keys}"));

@@ -195,6 +195,23 @@ fn a_route_after_it_matches_the_handshakes_name_and_the_plaintext() {
 }
 
 #[test]
+fn a_route_after_it_matches_the_protocol_that_was_agreed_and_not_those_offered() {
+    let pki = Pki::new();
+    let [a, b] = ['a', 'b'].map(named_server);
+    let routes = format!(
+        "{{ alpn = 'a', to = '{}' }}, {{ alpn = 'b', to = '{}' }}",
+        a.address(),
+        b.address()
+    );
+    let tls = "{ type = 'tls', cert = '@/good.pem', alpn = ['b', 'a'] }";
+    let daemon =
+        start(&pki, &listener(&format!("{tls}, {{ type = 'route', routes = [{routes}] }}"), ""));
+    let mut config = pki.client(None, &TLS13);
+    config.alpn_protocols = vec![b"a".into(), b"b".into()];
+    Tls::client(daemon.connect("in"), config, "localhost").expect("b");
+}
+
+#[test]
 fn operators_see_the_version_the_name_and_the_subject_as_text() {
     let pki = Pki::new();
     pki.issue("sly\x1b[2J", &[]);
